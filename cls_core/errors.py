@@ -1,0 +1,64 @@
+"""The errors that users are meant to see, and helpers for wording them."""
+
+import difflib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+
+class InputError(Exception):
+    """Something the user can mend. Each problem names its place and its remedy."""
+
+    def __init__(self, *problems: str) -> None:
+        super().__init__(*dict.fromkeys(problems))
+
+    def __str__(self) -> str:
+        if len(self.args) == 1:
+            return self.args[0]
+        return f"{len(self.args)} problems:\n" + "\n".join(f"  - {problem}" for problem in self.args)
+
+
+class WorkFailed(Exception):
+    """The input was accepted, but the work could not be done."""
+
+
+class Diverged(WorkFailed):
+    """The loss stopped being a number."""
+
+
+class OutOfMemory(WorkFailed):
+    """Even one example at a time does not fit."""
+
+
+class Problems:
+    """Gathers the problems of several checks, so that the user can mend them in one go."""
+
+    def __init__(self) -> None:
+        self.found: list[str] = []
+
+    def add(self, problem: str) -> None:
+        self.found.append(problem)
+
+    @contextmanager
+    def collect(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            self.found.extend(error.args)
+
+    def raise_if_any(self) -> None:
+        if self.found:
+            raise InputError(*self.found)
+
+
+def suggestion(word: str, valid: Iterable[str]) -> str:
+    nearest = difflib.get_close_matches(word, list(valid), n=1, cutoff=0.5)
+    return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def listing(items: Sequence[object], most: int = 8) -> str:
+    shown = ", ".join(str(item) for item in items[:most])
+    return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__

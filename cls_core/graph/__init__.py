@@ -1,0 +1,1 @@
+"""The graph task: node classification with Graph-BERT."""

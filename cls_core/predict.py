@@ -1,0 +1,76 @@
+"""Label a file or a text: `python -m cls_core.predict`."""
+
+import argparse
+import io
+import json
+import sys
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, TextIO
+
+from cls_core import load
+from cls_core.cli import add_inference_options, positive_int, run_command
+from cls_core.errors import InputError
+from cls_core.files import replacing
+from cls_core.tables.writing import check_output_file, write_csv
+
+
+def _write_lines(predictions: Iterable[dict[str, Any]], file: TextIO) -> None:
+    file.writelines(json.dumps(prediction, ensure_ascii=False) + "\n" for prediction in predictions)
+
+
+def _write_file(predictions: Iterator[dict[str, Any]], out: Path) -> None:
+    if out.suffix.lower() == ".csv":
+        first = list(islice(predictions, 1))
+        write_csv(out, list(first[0]) if first else ["label", "score"], chain(first, predictions))
+    else:
+        with replacing(out) as draft, draft.open("w", encoding="utf-8") as file:
+            _write_lines(predictions, file)
+
+
+def _main(arguments: argparse.Namespace) -> None:
+    if (arguments.file is None) == (arguments.text is None):
+        raise InputError("Give either FILE (- for standard input) or --text TEXT.")
+    out = Path(arguments.out) if arguments.out else None
+    if out:
+        check_output_file(out, "--out")
+        if out.suffix.lower() in (".tsv", ".xlsx", ".parquet"):
+            raise InputError(
+                f"--out {out}: predictions are written as .jsonl or .csv. Use one of those names."
+            )
+        if arguments.file and out.exists() and Path(arguments.file).exists() and out.samefile(arguments.file):
+            raise InputError(f"--out {out} is the input file, which would be lost. Choose another name.")
+    model = load(arguments.model_dir, device=arguments.device, precision=arguments.precision)
+    if arguments.text:
+        # Several --text options are one pair for a pair model, and separate texts otherwise.
+        inputs = [arguments.text] if len(model.columns.text) == 2 else arguments.text
+        predictions = iter(model.predict(inputs, top_k=arguments.top_k))
+    else:
+        predictions = model.predict_file(
+            arguments.file,
+            top_k=arguments.top_k,
+            text_columns=arguments.text_column or (),
+            encoding=arguments.encoding,
+        )
+    if out:
+        _write_file(predictions, out)
+        return
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
+    _write_lines(predictions, sys.stdout)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(
+        prog="python -m cls_core.predict", description="Write one JSON line for each input row, in its order."
+    )
+    parser.add_argument("model_dir", metavar="MODEL_DIR")
+    parser.add_argument(
+        "file", metavar="FILE", nargs="?", help="a data file, a graph folder, or - for standard input"
+    )
+    parser.add_argument("--text", action="append", help="a text to label; give it twice for a pair")
+    parser.add_argument("--out", metavar="FILE", help="write here; a name ending in .csv gives a table")
+    parser.add_argument("--top-k", type=positive_int, metavar="K", help="add the K likeliest labels")
+    add_inference_options(parser)
+    run_command(parser, _main)

@@ -1,0 +1,1 @@
+"""The text task: single texts and pairs on a BERT-family encoder."""

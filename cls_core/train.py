@@ -1,0 +1,61 @@
+"""Train one model: `python -m cls_core.train`, or the function `train`."""
+
+from __future__ import annotations
+
+import argparse
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from cls_core.cli import add_set_option, run_command, say
+
+if TYPE_CHECKING:
+    from cls_core.training.run import Trained
+
+
+def train(
+    config: str | Path | None = None,
+    *,
+    data: str | Path | None = None,
+    out: str | Path = "model",
+    overrides: Mapping[str, Any] | None = None,
+) -> Trained:
+    """Train from a config file, with `overrides` (dotted or nested keys) laid over it, into `out`."""
+    from cls_core.config_file import load_config
+
+    run_config = load_config(config, overrides, data)
+
+    from cls_core.task import prepare_dataset, read_dataset
+    from cls_core.training.device import choose_device
+    from cls_core.training.run import run_training
+
+    choose_device(run_config.train.device)
+    dataset = prepare_dataset(read_dataset(run_config), [run_config])
+    say("\n".join([f"Data: {dataset.summary()}.", *dataset.notes]))
+    return run_training(run_config, dataset, Path(out))
+
+
+def _main(arguments: argparse.Namespace) -> None:
+    from cls_core.config_file import parse_assignments
+    from cls_core.terminal import format_metrics
+
+    overrides = parse_assignments(arguments.set)
+    trained = train(arguments.config, data=arguments.data, out=arguments.out, overrides=overrides)
+    for split in ("dev", "test"):
+        if split in trained.metrics:
+            print(f"{split}: {format_metrics(trained.metrics[split])}")
+    print(f"speed: {trained.metrics['examples_per_second']:,.0f} examples/s")
+    print(f"model: {trained.folder}")
+    say(f"Next: python -m cls_core.predict {shlex.quote(str(trained.folder))} FILE")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(
+        prog="python -m cls_core.train", description="Train one model. The same command resumes it."
+    )
+    parser.add_argument("--config", metavar="FILE", help="a run config, such as a study's best_config.yaml")
+    parser.add_argument("--data", metavar="PATH", help="one file, or a folder of splits")
+    parser.add_argument("--out", metavar="DIR", default="model", help="the model folder (default: model)")
+    add_set_option(parser)
+    run_command(parser, _main)

@@ -1,0 +1,57 @@
+"""The forward and backward passes of one batch: clean, or under FGM or PGD on an embedding table."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from cls_core.config import Adversarial
+
+
+def _unit(gradient: Tensor) -> Tensor:
+    """Zero where the gradient is zero or has overflowed. It never branches, so a GPU need not sync."""
+    return torch.nan_to_num(gradient / gradient.norm(), nan=0.0, posinf=0.0, neginf=0.0)
+
+
+@dataclass(frozen=True)
+class Passes:
+    """Both methods add to the gradients already there, and return the clean loss."""
+
+    compute_loss: Callable[[], Tensor]
+    # Applied to every pass alike: this batch's share of the step, and fp16's loss scale.
+    scale: Callable[[Tensor], Tensor]
+
+    def clean(self) -> Tensor:
+        loss = self.compute_loss()
+        self.scale(loss).backward()
+        return loss.detach()
+
+    def under_attack(self, table: nn.Parameter, rows: Tensor | slice, settings: Adversarial) -> Tensor:
+        """`rows` must cover all of the table that the loss reads; elsewhere the move is zero anyway."""
+        # The direction must come from this batch alone, not from those accumulated before it.
+        accumulated, table.grad = table.grad, None
+        loss = self.clean()
+        gradient = table.grad
+        if gradient is None:
+            table.grad = accumulated
+            return loss
+        direction = _unit(gradient[rows])
+        table.grad = gradient if accumulated is None else accumulated.add_(gradient)
+
+        size, moves = (settings.epsilon, 1) if settings.method == "fgm" else (settings.alpha, settings.steps)
+        original = table.data[rows].clone()
+        shift = torch.zeros_like(original)
+        try:
+            for move in range(1, moves + 1):
+                shift += size * direction
+                shift *= (settings.epsilon / shift.norm()).clamp(max=1.0)
+                table.data[rows] = original + shift
+                if move < moves:
+                    # Asking for one gradient skips those of all other weights.
+                    (gradient,) = torch.autograd.grad(self.scale(self.compute_loss()), table)
+                    direction = _unit(gradient[rows])
+            self.clean()
+        finally:
+            table.data[rows] = original
+        return loss

@@ -1,0 +1,59 @@
+"""Trains with smaller batches, at the same effective size, when memory runs out."""
+
+import gc
+from collections.abc import Callable
+
+import torch
+
+from cls_core.config import RunConfig
+from cls_core.dataset import Dataset
+from cls_core.errors import OutOfMemory, first_line
+from cls_core.training.device import is_out_of_memory
+from cls_core.training.loop import Trainer
+from cls_core.training.record import Evaluation
+
+
+def with_smaller_batches(config: RunConfig, train_rows: int) -> RunConfig | None:
+    """The same examples per step in more passes, or None if each pass is down to one example."""
+    size, accumulation = config.train.batch_size, config.train.grad_accum
+    if size is None or size >= train_rows:
+        # Every step sees all rows, so the halves need not be exact.
+        size = train_rows + train_rows % 2
+    parts = next((divisor for divisor in range(2, size + 1) if size % divisor == 0), None)
+    if parts is None:
+        return None
+    return config.replace({"train.batch_size": size // parts, "train.grad_accum": accumulation * parts})
+
+
+class ShrinkingRun:
+    """Drives a `Trainer`. After running out of memory it starts over, so one config describes the whole run."""
+
+    def __init__(self, config: RunConfig, dataset: Dataset) -> None:
+        self.config, self.dataset = config, dataset
+        self._trainer: Trainer | None = None
+
+    @property
+    def trainer(self) -> Trainer:
+        if self._trainer is None:
+            self._trainer = Trainer(self.config, self.dataset)
+        return self._trainer
+
+    def advance(self, on_step: Callable[[Trainer], None] | None = None) -> Evaluation:
+        while True:
+            try:
+                return self.trainer.advance(on_step)
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                cause = first_line(error)
+            # Outside the handler, whose traceback holds on to the tensors.
+            self._trainer = None
+            gc.collect()
+            torch.cuda.empty_cache()
+            rows = len(self.dataset.train) + self.config.data.fold_dev * len(self.dataset.dev)
+            smaller = with_smaller_batches(self.config, rows)
+            if smaller is None:
+                raise OutOfMemory(
+                    f"Out of memory at one example a pass ({cause}). Use a smaller model or input."
+                )
+            self.config = smaller

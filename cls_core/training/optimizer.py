@@ -1,0 +1,79 @@
+"""Learning rates by depth and by step, clipping, and the update itself."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cls_core.config import Train
+from cls_core.task import Network
+from cls_core.training.device import Runtime
+
+
+def parameter_groups(network: Network, settings: Train) -> list[dict[str, Any]]:
+    *encoder, head = network.parameters_by_depth()
+    rates = [settings.lr * settings.layer_decay**below for below in reversed(range(len(encoder)))]
+    rates.append(settings.lr if settings.head_lr is None else settings.head_lr)
+    groups: dict[tuple[float, float], list[Tensor]] = {}
+    for parameters, rate in zip([*encoder, head], rates, strict=True):
+        for parameter in parameters:
+            # Biases and norms are the vectors, whatever each architecture calls them.
+            decay = settings.weight_decay if parameter.ndim > 1 else 0.0
+            groups.setdefault((rate, decay), []).append(parameter)
+    return [
+        {"params": parameters, "lr": rate, "peak_lr": rate, "weight_decay": decay}
+        for (rate, decay), parameters in groups.items()
+    ]
+
+
+def warmup_steps(settings: Train, total_steps: int) -> int:
+    return round(settings.warmup * total_steps)
+
+
+def rate_factor(step: int, total_steps: int, settings: Train) -> float:
+    """The share of the peak rate for a step counted from 0. No step is wasted on a rate of zero."""
+    warmup = warmup_steps(settings, total_steps)
+    if step < warmup:
+        return (step + 1) / (warmup + 1)
+    return 1.0 if settings.schedule == "constant" else (total_steps - step) / (total_steps - warmup)
+
+
+def clip_gradients(parameters: list[Tensor], max_norm: float) -> None:
+    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    if gradients[0].device.type != "cpu":
+        torch.nn.utils.clip_grad_norm_(parameters, max_norm)
+        return
+    # On a CPU dot products are twice as fast as norms, and looking at the result costs nothing.
+    norm = sum(float(torch.dot(flat := gradient.reshape(-1), flat)) for gradient in gradients) ** 0.5
+    if norm > max_norm:
+        for gradient in gradients:
+            gradient.mul_(max_norm / (norm + 1e-6))
+
+
+class Updater:
+    """Turns accumulated gradients into one optimizer step."""
+
+    def __init__(self, network: Network, settings: Train, total_steps: int, runtime: Runtime) -> None:
+        self.settings, self.total_steps = settings, total_steps
+        self.parameters: list[Tensor] = list(network.parameters())
+        kind = torch.optim.AdamW if settings.optimizer == "adamw" else torch.optim.Adam
+        self.optimizer = kind(parameter_groups(network, settings), fused=True)
+        self.scaler = torch.amp.GradScaler(runtime.device.type, enabled=runtime.precision == "fp16")
+
+    def update(self, step: int) -> None:
+        factor = rate_factor(step, self.total_steps, self.settings)
+        for group in self.optimizer.param_groups:
+            group["lr"] = group["peak_lr"] * factor
+        if self.settings.max_grad_norm is not None:
+            self.scaler.unscale_(self.optimizer)
+            clip_gradients(self.parameters, self.settings.max_grad_norm)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"optimizer": self.optimizer.state_dict(), "scaler": self.scaler.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.optimizer.load_state_dict(state["optimizer"])
+        self.scaler.load_state_dict(state["scaler"])

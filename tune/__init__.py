@@ -1,0 +1,1 @@
+"""Searches hyperparameters for `cls_core` with Ray Tune, Optuna and MLflow."""
