@@ -74,6 +74,7 @@ class Dataset:
     columns: Columns = field(default_factory=Columns)
     # What the user should know about this data before training.
     notes: tuple[str, ...] = ()
+    dev_is_held_out: bool = False
 
     @property
     def fingerprints(self) -> dict[str, str | None]:
@@ -89,6 +90,9 @@ class Dataset:
         kind = self.labels.problem.replace("_", "-")
         kind += f", {len(self.labels.names):,} labels" if self.labels.names else ""
         return f"{len(self.train):,} train, {len(self.dev):,} dev and {test} rows; {kind}"
+
+    def without_test(self) -> Dataset:
+        return replace(self, test=None)
 
     def with_notes(self, notes: Sequence[str]) -> Dataset:
         return replace(self, notes=tuple(dict.fromkeys([*self.notes, *notes])))

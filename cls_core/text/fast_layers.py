@@ -24,6 +24,12 @@ def cheap_dropout(values: Tensor, rate: float) -> Tensor:
     return _Mask.apply(values, keep, _LEVELS / (_LEVELS - dropped))
 
 
+def _masked(values: Tensor, keep: Tensor, scale: float) -> Tensor:
+    mask = keep.to(values.dtype)
+    # One pass, with the scale in fp32: bf16 would round 1 / 0.9 to 1.109.
+    return torch.addcmul(values.new_zeros(()), values, mask, value=scale, out=mask)
+
+
 class _Mask(torch.autograd.Function):
     """Multiplies by a mask that is kept as bytes until the backward pass."""
 
@@ -31,12 +37,12 @@ class _Mask(torch.autograd.Function):
     def forward(context: Any, values: Tensor, keep: Tensor, scale: float) -> Tensor:
         context.save_for_backward(keep)
         context.scale = scale
-        return keep.to(values.dtype).mul_(values).mul_(scale)
+        return _masked(values, keep, scale)
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
         (keep,), (gradient,) = context.saved_tensors, gradients
-        return keep.to(gradient.dtype).mul_(gradient).mul_(context.scale), None, None
+        return _masked(gradient, keep, context.scale), None, None
 
 
 class CheapDropout(nn.Dropout):
@@ -65,10 +71,19 @@ def _attention(
     return output.transpose(1, 2), None
 
 
+def _to_autocast_dtype(_module: nn.Module, _inputs: Any, states: Tensor) -> Tensor:
+    low = states.device.type == "cpu" and torch.is_autocast_enabled("cpu")
+    return states.to(torch.get_autocast_dtype("cpu")) if low else states
+
+
 def use_fast_layers(encoder: Any) -> None:
     """After this the encoder must be given the masks of `block_masks`."""
     AttentionInterface.register(_ATTENTION_NAME, _attention)
     encoder.config._attn_implementation = _ATTENTION_NAME
+    if not hasattr(encoder, "final_norm"):
+        # Autocast would carry the residual in fp32 and cast it for every product. Where each layer ends in
+        # a norm, rounding cannot build up, so it stays in the lower precision throughout.
+        encoder.embeddings.register_forward_hook(_to_autocast_dtype)
     for parent in list(encoder.modules()):
         for name, child in parent.named_children():
             if type(child) is nn.Dropout:

@@ -125,14 +125,17 @@ def read_text_dataset(data: TextData) -> Dataset:
             notes += _overlap_note(set(keys), other)
     problems.raise_if_any()
 
-    if "dev" not in splits:
+    held_out = "dev" not in splits
+    if held_out:
         whole = splits["train"]
         train, dev = hold_out(keys, whole.targets, problem, data.dev_fraction, table.source)
         splits.update(train=whole.take(train), dev=whole.take(dev))
         notes.append(
             f"There is no dev file, so {len(dev):,} of the {len(whole):,} training rows are held out."
         )
-    return Dataset(splits["train"], splits["dev"], splits.get("test"), labels, columns, tuple(notes))
+    return Dataset(
+        splits["train"], splits["dev"], splits.get("test"), labels, columns, tuple(notes), held_out
+    )
 
 
 def _options(source: Source, plain_lines: bool) -> ReadOptions:

@@ -89,7 +89,7 @@ class Trainer:
             started, seen_before = time.perf_counter(), self.examples_seen
             loss_sum = torch.zeros((), device=self.runtime.device)
             while True:
-                loss_sum += self._train_step()
+                loss_sum += self.train_step()
                 if self.runtime.device.type == "cpu" or self.step % _GPU_STEPS_BETWEEN_CHECKS == 0:
                     self._require_finite(float(loss_sum))
                 if on_step:
@@ -125,7 +125,7 @@ class Trainer:
             self._order = epoch, random.permutation(len(self.train))
         return self._order[1][position * self.step_size : (position + 1) * self.step_size]
 
-    def _train_step(self) -> Tensor:
+    def train_step(self) -> Tensor:
         """One optimizer step. Returns the clean loss, summed over its examples."""
         rows = self._step_rows()
         random = np.random.default_rng([self.settings.seed, _STEP_STREAM, self.step])

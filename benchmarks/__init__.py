@@ -1,0 +1,1 @@
+"""Measures clstune against transformers. See docs/benchmarks.md."""

@@ -1,0 +1,121 @@
+"""The clstune side of each comparison."""
+
+import statistics
+import time
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from benchmarks.peer import WARM_UP_STEPS
+from cls_core.config_file import config_yaml, load_config
+
+
+def _trainer(data: str, settings: dict[str, Any]) -> Any:
+    from cls_core.task import read_dataset
+    from cls_core.training.loop import Trainer
+
+    config = load_config(None, {"train.threads": 1, "train.patience": None, **settings}, data)
+    return Trainer(config, read_dataset(config))
+
+
+def _take_steps(trainer: Any, steps: int) -> float:
+    """Examples per second over training steps alone, batch building included."""
+    import torch
+
+    seen, started = trainer.examples_seen, time.perf_counter()
+    with trainer.runtime.active():
+        trainer.network.train()
+        losses = [trainer.train_step() for _ in range(steps)]
+    torch.stack(losses).cpu()  # waits for a GPU
+    return (trainer.examples_seen - seen) / (time.perf_counter() - started)
+
+
+def train(
+    data: str, model: str, max_len: int, batch_size: int, steps: int, probe: bool = True
+) -> dict[str, Any]:
+    settings = {"model.name": model, "data.max_len": max_len, "train.batch_size": batch_size}
+    settings.update(
+        {"train.max_steps": WARM_UP_STEPS + steps, "model.head_init": "probe" if probe else "random"}
+    )
+    trainer = _trainer(data, settings)
+    _take_steps(trainer, WARM_UP_STEPS)
+    speed = _take_steps(trainer, steps)
+    if probe:
+        # A whole training also evaluates and saves, which counts towards its peak memory.
+        from cls_core.model_folder import model_files
+
+        trainer.advance()
+        model_files(trainer)
+    return {"examples_per_second": speed}
+
+
+def attacks(data: str, model: str, max_len: int, rounds: int = 10) -> dict[str, Any]:
+    """The three take turns on the same batches, so a noisy machine slows them alike."""
+    settings = {"model.name": model, "data.max_len": max_len, "train.max_steps": 1000}
+    trainers = {
+        method: _trainer(data, {**settings, "adversarial.method": method})
+        for method in ("none", "fgm", "pgd")
+    }
+    speeds = [
+        {method: _take_steps(trainer, 3) for method, trainer in trainers.items()} for _ in range(rounds + 1)
+    ]
+    return {method: statistics.median(s["none"] / s[method] for s in speeds[1:]) for method in ("fgm", "pgd")}
+
+
+def profile(data: str, model: str, max_len: int) -> dict[str, Any]:
+    """Each operator's share of a training step."""
+    import torch
+
+    trainer = _trainer(data, {"model.name": model, "data.max_len": max_len, "train.max_steps": 1000})
+    _take_steps(trainer, 50)
+    with torch.profiler.profile() as profiler:
+        _take_steps(trainer, 25)
+    times = {event.key: event.self_cpu_time_total for event in profiler.key_averages()}
+    largest = sorted(times, key=times.__getitem__, reverse=True)[:14]
+    return {"shares": {name: times[name] / sum(times.values()) for name in largest}}
+
+
+def predict(data: str, model: str, max_len: int) -> dict[str, Any]:
+    import torch
+
+    import cls_core
+    from cls_core.files import write_folder
+    from cls_core.model_folder import model_files
+
+    settings = {
+        "model.name": model,
+        "data.max_len": max_len,
+        "train.max_steps": 1,
+        "model.head_init": "random",
+    }
+    trainer = _trainer(data, settings)
+    trainer.advance()
+    write_folder(Path("model"), model_files(trainer))
+    torch.set_num_threads(1)
+    texts = (trainer.dataset.test or trainer.dataset.dev).inputs.columns[0]
+    predictor = cls_core.load("model")
+    started = time.perf_counter()
+    predictor.predict(texts)
+    return {"texts_per_second": len(texts) / (time.perf_counter() - started)}
+
+
+def accuracy(data: str, seed: int, fast: bool) -> dict[str, Any]:
+    from cls_core.train import train
+
+    settings = {"train.seed": seed, "train.fast": fast, "train.precision": "auto" if fast else "fp32"}
+    Path("run.yaml").write_bytes(config_yaml(load_config(None, settings, data)))
+    return {"test_accuracy": train("run.yaml").metrics["test"]["accuracy"]}
+
+
+def trial_gaps(trials: list[Any]) -> list[float]:
+    """Seconds from a worker's last evaluation of one trial to its first step of the next."""
+    timed = sorted((trial.outcome for trial in trials), key=lambda outcome: (outcome.worker, outcome.began))
+    return [second.began - first.ended for first, second in pairwise(timed) if first.worker == second.worker]
+
+
+def search(data: str, model: str, max_len: int, trials: int) -> dict[str, Any]:
+    from tune.search import search
+
+    space = Path(__file__).with_name("peer_space.yaml")
+    result = search(space, data=data, trials=trials, overrides={"model.name": model, "data.max_len": max_len})
+    return {"test_accuracy": result.test["accuracy"], "gap": statistics.median(trial_gaps(result.trials))}

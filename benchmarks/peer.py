@@ -1,0 +1,139 @@
+"""The same jobs done with transformers' Trainer, hyperparameter_search and pipeline."""
+
+import time
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from cls_core.config_file import load_config
+
+WARM_UP_STEPS = 5
+
+
+def _encoded_splits(data: str, model: str, max_len: int) -> tuple[Any, dict[str, list[dict[str, Any]]], int]:
+    from transformers import AutoTokenizer
+
+    from cls_core.task import read_dataset
+
+    dataset = read_dataset(load_config(data=data))
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    splits = {}
+    for name, split in (("train", dataset.train), ("dev", dataset.dev), ("test", dataset.test)):
+        if split:
+            ids = tokenizer(*split.inputs.columns, truncation=True, max_length=max_len)["input_ids"]
+            splits[name] = [
+                {"input_ids": row, "labels": int(label)}
+                for row, label in zip(ids, split.targets, strict=True)
+            ]
+    return tokenizer, splits, dataset.labels.outputs
+
+
+def _new_model(name: str, labels: int, _trial: Any = None) -> Any:
+    from transformers import AutoModelForSequenceClassification
+
+    return AutoModelForSequenceClassification.from_pretrained(name, num_labels=labels)
+
+
+def _arguments(tuned: bool, **settings: Any) -> Any:
+    from transformers import TrainingArguments
+
+    from cls_core.training.device import choose_device, native_precision
+
+    device = choose_device("auto")
+    if tuned:
+        settings.update(bf16=native_precision(device) == "bf16", train_sampling_strategy="group_by_length")
+    return TrainingArguments(
+        str(Path("peer").resolve()),
+        use_cpu=device.type == "cpu",
+        report_to="none",
+        save_strategy="no",
+        disable_tqdm=True,
+        **settings,
+    )
+
+
+def train(data: str, model: str, max_len: int, batch_size: int, steps: int, tuned: bool) -> dict[str, Any]:
+    import torch
+    from transformers import Trainer, TrainerCallback
+
+    torch.set_num_threads(1)
+    tokenizer, splits, labels = _encoded_splits(data, model, max_len)
+    network, marks, sizes = _new_model(model, labels), [], []
+    network.register_forward_pre_hook(
+        lambda _m, _a, inputs: sizes.append(len(inputs["labels"])), with_kwargs=True
+    )
+
+    class Clock(TrainerCallback):
+        def on_step_end(self, *_arguments: Any, **_options: Any) -> None:
+            if torch.cuda.is_available():
+                torch.cuda.synchronize()
+            marks.append(time.perf_counter())
+
+    arguments = _arguments(tuned, per_device_train_batch_size=batch_size, max_steps=WARM_UP_STEPS + steps)
+    Trainer(
+        network, arguments, train_dataset=splits["train"], processing_class=tokenizer, callbacks=[Clock()]
+    ).train()
+    return {"examples_per_second": sum(sizes[WARM_UP_STEPS:]) / (marks[-1] - marks[WARM_UP_STEPS - 1])}
+
+
+def predict(data: str, model: str, max_len: int) -> dict[str, Any]:
+    import torch
+    from transformers import pipeline
+
+    from cls_core.task import read_dataset
+
+    torch.set_num_threads(1)
+    dataset = read_dataset(load_config(data=data))
+    texts = (dataset.test or dataset.dev).inputs.columns[0]
+    classify = pipeline(
+        "text-classification", model=_new_model(model, dataset.labels.outputs), tokenizer=model
+    )
+    started = time.perf_counter()
+    classify(texts, batch_size=32, truncation=True, max_length=max_len)
+    return {"texts_per_second": len(texts) / (time.perf_counter() - started)}
+
+
+def _accuracy(prediction: Any) -> dict[str, float]:
+    return {"accuracy": float((prediction.predictions.argmax(-1) == prediction.label_ids).mean())}
+
+
+def search(data: str, model: str, max_len: int, trials: int) -> dict[str, Any]:
+    """From start to a saved model, which takes one more training since the search keeps no weights."""
+    from tune.cluster import ray_session
+
+    with ray_session(None):
+        from ray import tune
+        from ray.tune.schedulers import ASHAScheduler
+        from ray.tune.search.optuna import OptunaSearch
+        from transformers import Trainer
+
+        tokenizer, splits, labels = _encoded_splits(data, model, max_len)
+        trainer = Trainer(
+            model_init=partial(_new_model, model, labels),
+            args=_arguments(True, num_train_epochs=5, eval_strategy="epoch", per_device_eval_batch_size=64),
+            train_dataset=splits["train"],
+            eval_dataset=splits["dev"],
+            processing_class=tokenizer,
+            compute_metrics=_accuracy,
+        )
+        best = trainer.hyperparameter_search(
+            hp_space=lambda _: {
+                "learning_rate": tune.loguniform(2e-5, 3e-4),
+                "per_device_train_batch_size": tune.choice([16, 32]),
+                "weight_decay": tune.uniform(0.0, 0.1),
+            },
+            compute_objective=lambda metrics: metrics["eval_accuracy"],
+            n_trials=trials,
+            direction="maximize",
+            backend="ray",
+            search_alg=OptunaSearch(metric="objective", mode="max", seed=0),
+            scheduler=ASHAScheduler(metric="objective", mode="max", max_t=5),
+            resources_per_trial={"cpu": 1},
+            reuse_actors=True,
+            storage_path=str(Path("ray").resolve()),
+        )
+    for name, value in best.hyperparameters.items():
+        setattr(trainer.args, name, value)
+    trainer.train()
+    trainer.save_model("model")
+    return {"test_accuracy": trainer.predict(splits["test"]).metrics["test_accuracy"]}

@@ -1,0 +1,93 @@
+"""What a finished study suggests doing next, in plain words."""
+
+import math
+import statistics
+import warnings
+from collections.abc import Iterator
+
+import optuna
+from optuna.trial import create_trial
+from pydantic import ValidationError
+
+from cls_core.metrics import direction
+from cls_core.terminal import show
+from tune.records import Run
+from tune.space import Dimension
+from tune.study import Study
+
+_EDGE_SHARE = 0.05
+_TRIALS_TO_JUDGE_IMPORTANCE = 10
+_NEGLIGIBLE_IMPORTANCE = 0.03
+
+
+def scored_view(study: Study) -> optuna.Study:
+    """Every trial that has a score, as a complete one: Optuna's analyses pass over pruned trials."""
+    view = optuna.create_study(direction="maximize" if direction(study.metric) > 0 else "minimize")
+    current = {dimension.key: dimension.distribution for dimension in study.space.dimensions}
+    for trial in study.finished():
+        params = study.row(trial.number).params
+        state = optuna.trial.TrialState.FAIL if trial.score is None else optuna.trial.TrialState.COMPLETE
+        distributions = {key: current[key] for key in params}
+        view.add_trial(
+            create_trial(state=state, value=trial.score, params=params, distributions=distributions)
+        )
+    return view
+
+
+def importances(view: optuna.Study) -> dict[str, float]:
+    """Empty where there is too little variation to tell."""
+    scores = [row.value for row in view.get_trials(deepcopy=False) if row.value is not None]
+    if len(scores) < 4 or len(set(scores)) < 2:
+        return {}
+    with warnings.catch_warnings(action="ignore"):
+        evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=0.3)
+        return optuna.importance.get_param_importances(view, evaluator=evaluator)
+
+
+def _edge(dimension: Dimension, winner: Run) -> str | None:
+    value = winner.point.get(dimension.key)
+    if dimension.choices is not None or value is None or not dimension.contains(value):
+        return None
+    scale = math.log if dimension.log else float
+    position = (scale(value) - scale(dimension.low)) / (scale(dimension.high) - scale(dimension.low))
+    if _EDGE_SHARE < position < 1 - _EDGE_SHARE:
+        return None
+    end, limit, outwards = ("high", dimension.high, 1) if position > 0.5 else ("low", dimension.low, -1)
+    try:
+        winner.config.replace({dimension.key: limit + outwards * (1 if isinstance(limit, int) else 1e-12)})
+    except ValidationError:
+        return None  # the range already ends where the key does
+    return (
+        f"The best {dimension.key} ({show(value)}) is at the {end} edge of its range ({dimension.describe()}). "
+        "Widen the range and raise --trials; the study continues."
+    )
+
+
+def advise(
+    study: Study, winner: Run, importance: dict[str, float], dev_rows: int, dev_error: float
+) -> Iterator[str]:
+    yield from filter(None, (_edge(dimension, winner) for dimension in study.space.dimensions))
+
+    scored = [trial for trial in study.finished() if trial.score is not None]
+    minor = [
+        key
+        for key, share in importance.items()
+        if share < _NEGLIGIBLE_IMPORTANCE
+        and sum(key in trial.point for trial in scored) >= _TRIALS_TO_JUDGE_IMPORTANCE
+    ]
+    if minor:
+        yield f"{', '.join(minor)} did not matter in these {len(scored)} trials. Fix a value to spend trials on the rest."
+
+    assert winner.outcome is not None
+    scores = [
+        direction(study.metric) * evaluation.metrics[study.metric] for evaluation in winner.outcome.history
+    ]
+    if len(scores) > 1 and scores[-1] > max(scores[:-1]):
+        yield "The winner was still improving at its last epoch. Train it for longer with tune.retrain --set."
+
+    ranked = [trial.merit[0] for trial in study.ranked()]
+    if len(ranked) >= 3 and (lead := ranked[0] - statistics.median(ranked)) < dev_error:
+        yield (
+            f"The dev set ({dev_rows:,} rows) is too small to rank these trials: one score is uncertain by "
+            f"±{dev_error:.4f}, and the best leads the median by {lead:.4f}. More dev rows would tell them apart."
+        )

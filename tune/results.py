@@ -1,0 +1,36 @@
+"""Print or export a study's results: `python -m tune.results`."""
+
+import argparse
+from pathlib import Path
+
+from cls_core.cli import run_command, say
+from cls_core.errors import InputError, listing
+
+
+def _main(arguments: argparse.Namespace) -> None:
+    from cls_core.tables.writing import check_output_file, write_csv
+    from tune.study import STUDIES, Study, study_names
+    from tune.summary import csv_table, summary
+
+    name, names = arguments.study, study_names()
+    if name is None:
+        if not names:
+            raise InputError(f"There is no study in {STUDIES}. Run this in the folder where the search ran.")
+        name = names.pop()
+        if names:
+            say(f"Showing the latest study. Others: {listing(names[::-1], 20)}.")
+    study = Study(name)
+    if arguments.csv:
+        check_output_file(Path(arguments.csv), "--csv")
+        write_csv(Path(arguments.csv), *csv_table(study))
+        say(f"Wrote {arguments.csv}.")
+    print(summary(study))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(
+        prog="python -m tune.results", description="Show a study, finished or not."
+    )
+    parser.add_argument("study", metavar="STUDY", nargs="?", help="default: the latest")
+    parser.add_argument("--csv", metavar="FILE", help="also write one row per trial")
+    run_command(parser, _main)

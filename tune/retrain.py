@@ -1,0 +1,94 @@
+"""Train a study's winner, or another trial, again: `python -m tune.retrain`, or the function `retrain`."""
+
+from __future__ import annotations
+
+import argparse
+import statistics
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from cls_core.cli import add_set_option, positive_int, run_command
+
+if TYPE_CHECKING:
+    from tune.retraining import Retrained
+
+
+def retrain(
+    study: str,
+    *,
+    trial: int | None = None,
+    out: str | Path | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    data: str | Path | None = None,
+    seeds: int = 1,
+    fold_dev: bool = False,
+) -> Retrained:
+    """The first seed is the trial's own, so without changes it repeats the trial on the same CPU."""
+    from tune.retraining import retrain_trial
+
+    return retrain_trial(study, trial, out, overrides or {}, data, seeds, fold_dev)
+
+
+def format_retrained(retrained: Retrained) -> str:
+    from cls_core.terminal import format_table
+    from tune.summary import score_text
+
+    trial, metric = retrained.trial, str(retrained.models[0].config.train.metric)
+    scores = [
+        [model.metrics.get(split, {}).get(metric) for split in ("dev", "test")] for model in retrained.models
+    ]
+    rows = [
+        [
+            f"{trial.name} in the search",
+            score_text(trial.best.metrics.get(metric) if trial.best else None),
+            "",
+            "",
+        ]
+    ]
+    for model, pair in zip(retrained.models, scores, strict=True):
+        rows.append([f"retrained, seed {model.config.train.seed}", *map(score_text, pair), str(model.folder)])
+    if len(scores) > 1:
+        for name, statistic in (("mean", statistics.fmean), ("sd", statistics.stdev)):
+            rows.append(
+                [
+                    name,
+                    *(
+                        "" if None in column else score_text(statistic(column))
+                        for column in zip(*scores, strict=True)
+                    ),
+                    "",
+                ]
+            )
+    caveat = (
+        ""
+        if retrained.same_dev
+        else "\nThe dev rows differ from the search's, so the scores are not comparable."
+    )
+    return format_table(["", f"dev {metric}", f"test {metric}", "model"], rows) + caveat
+
+
+def _main(arguments: argparse.Namespace) -> None:
+    from cls_core.config_file import parse_assignments
+
+    options = {name: getattr(arguments, name) for name in ("trial", "out", "data", "seeds", "fold_dev")}
+    print(format_retrained(retrain(arguments.study, overrides=parse_assignments(arguments.set), **options)))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(
+        prog="python -m tune.retrain",
+        description="Train a study's winner again. The same command resumes it.",
+    )
+    parser.add_argument("study", metavar="STUDY")
+    parser.add_argument("--trial", type=int, metavar="N", help="this trial instead of the winner")
+    parser.add_argument("--out", metavar="DIR", help="default: a folder under the study's retrained/")
+    parser.add_argument("--data", metavar="PATH", help="train on this data instead")
+    parser.add_argument(
+        "--seeds", type=positive_int, default=1, metavar="N", help="train on N seeds, into seed-* folders"
+    )
+    parser.add_argument(
+        "--fold-dev", action="store_true", help="train on dev too, up to the trial's best step"
+    )
+    add_set_option(parser)
+    run_command(parser, _main)

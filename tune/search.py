@@ -1,0 +1,82 @@
+"""Run or continue a search: `python -m tune.search`, or the function `search`."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from cls_core.cli import add_set_option, positive_int, run_command
+
+if TYPE_CHECKING:
+    from tune.driver import SearchResult
+    from tune.plan import Plan
+
+
+def _plan(
+    space: str | Path,
+    data: str | Path | None,
+    trials: int | None,
+    name: str | None,
+    overrides: Mapping[str, Any] | None,
+    address: str | None,
+) -> tuple[Plan, str | None]:
+    from tune.cluster import cluster_address, is_ray_running
+    from tune.plan import make_plan
+
+    address = cluster_address(address)
+    changes = {**(overrides or {}), **({} if trials is None else {"search.trials": trials})}
+    return make_plan(space, data, name, changes, local=address is None and not is_ray_running()), address
+
+
+def search(
+    space: str | Path,
+    *,
+    data: str | Path | None = None,
+    trials: int | None = None,
+    name: str | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    address: str | None = None,
+) -> SearchResult:
+    """Run a study to its end, under ./mlruns. Called again, it continues, extends or just returns it."""
+    plan, address = _plan(space, data, trials, name, overrides, address)
+
+    from tune.driver import run_study
+
+    return run_study(plan, address)
+
+
+def _main(arguments: argparse.Namespace) -> None:
+    from cls_core.config_file import parse_assignments
+
+    options = {name: getattr(arguments, name) for name in ("data", "trials", "name", "address")}
+    options["overrides"] = parse_assignments(arguments.set)
+    if arguments.dry_run:
+        plan, address = _plan(arguments.space, **options)
+
+        from tune.driver import describe_plan
+
+        print(describe_plan(plan, address))
+        return
+    result = search(arguments.space, **options)
+    print(result.summary)
+    if result.model_uri:
+        print(f"\nMLflow model: {result.model_uri}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(
+        prog="python -m tune.search",
+        description="Search hyperparameters. The same command again continues or extends the study.",
+    )
+    parser.add_argument(
+        "--space", required=True, help="a search file, or a shipped one such as bert_cls.yaml"
+    )
+    parser.add_argument("--data", metavar="PATH", help="one file, or a folder of splits")
+    parser.add_argument("--trials", type=positive_int, metavar="N", help="trials in all, base included")
+    parser.add_argument("--name", metavar="STUDY", help="default: the space's stem, plus the data's")
+    add_set_option(parser)
+    parser.add_argument("--address", metavar="RAY_ADDRESS", help="join this Ray cluster: HOST:PORT or auto")
+    parser.add_argument("--dry-run", action="store_true", help="check everything, print the plan and stop")
+    run_command(parser, _main)

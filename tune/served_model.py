@@ -1,0 +1,26 @@
+"""The script that MLflow stores with a logged model and runs to load it. It needs only `cls_core`."""
+
+from typing import Any
+
+import pandas as pd
+from mlflow.models import set_model
+from mlflow.pyfunc.model import PythonModel
+
+
+class Classifier(PythonModel):
+    def load_context(self, context: Any) -> None:
+        import cls_core
+
+        # In fp32 an answer does not depend on the other rows of its request.
+        self.predictor = cls_core.load(context.artifacts["model"], precision="fp32")
+        self.columns = context.model_config["columns"]
+
+    def predict(
+        self, context: Any, model_input: pd.DataFrame, params: dict[str, Any] | None = None
+    ) -> pd.DataFrame:
+        texts = model_input[self.columns].astype(object)
+        predictions = self.predictor.predict(texts.where(texts.notna(), None).to_numpy().tolist())
+        return pd.DataFrame(predictions, columns=["label", "score"], dtype=object)
+
+
+set_model(Classifier())
