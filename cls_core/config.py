@@ -54,6 +54,8 @@ class Data(Section):
     """One file (split for you), a folder of splits, or `hf://OWNER/NAME[:CONFIG]`. For graphs, a folder."""
     encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
     """The files' encoding. Left out, it is detected among UTF-8, UTF-16, GB18030 and Windows-1252."""
+    problem: Problem | None = None
+    """Left out: lists of labels mean `multi_label`, and many different fractions mean `regression`."""
     dev_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
     """Share of train held out when there is no dev split. Left out: 20% of small data, 10% from 5,000
     rows, and at most 10,000 rows."""
@@ -76,8 +78,6 @@ class TextData(Data):
     """The label column: a name, or a position from 0. Left out, it is found."""
     header: bool | None = None
     """Whether CSV, TSV and xlsx files have a header row. Left out, it is detected."""
-    problem: Problem | None = None
-    """Left out: lists of labels mean `multi_label`, and many different fractions mean `regression`."""
     label_separator: Annotated[str, Field(min_length=1)] | None = None
     """What divides the labels in a multi-label cell. Left out: a bar, a semicolon or a comma."""
     max_len: Annotated[int, Field(ge=8)] = 128
@@ -245,6 +245,7 @@ class RunConfig(Section):
         "data.encoding",
         "data.dev_fraction",
         "data.fold_dev",
+        "data.problem",
     )
     # Keys that decide the network's shape and input, and so its inference cost.
     shape_keys: ClassVar[tuple[str, ...]] = ()
@@ -289,7 +290,7 @@ class TextConfig(RunConfig):
     reading_keys = (
         *RunConfig.reading_keys,
         *("data.train", "data.dev", "data.test", "data.text", "data.label"),
-        *("data.header", "data.problem", "data.label_separator"),
+        *("data.header", "data.label_separator"),
     )
     shape_keys = (
         *("model.name", "model.layers", "model.pool_layers", "model.heads", "model.pretrained"),

@@ -14,6 +14,13 @@ from cls_core.config import Column
 from cls_core.files import digest
 from cls_core.labels import Labels
 
+# What people call each split.
+SPLIT_NAMES = {
+    "train": ("train", "training"),
+    "dev": ("dev", "val", "valid", "validation", "eval"),
+    "test": ("test", "testing"),
+}
+
 
 class Inputs(Protocol):
     """The things to classify: texts, pairs or nodes."""

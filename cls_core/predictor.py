@@ -48,11 +48,12 @@ class Predictor:
             raise InputError(
                 f"{folder / WEIGHTS} is damaged ({first_line(error)}). Copy the folder again."
             ) from None
+        self.network.cast_for_inference(self.runtime.dtype)
         self.network.to(self.runtime.device).eval()
 
     def predict(self, inputs: Any, *, top_k: int | None = None) -> list[Prediction]:
         """One prediction for each text of a list, each pair of a list, or each node of a graph folder."""
-        return self._predictions(self.task.as_inputs(self.config, inputs, self.columns), top_k)
+        return self._predictions(self.task.as_inputs(self.network, inputs, self.columns), top_k)
 
     def predict_file(
         self,
@@ -64,7 +65,7 @@ class Predictor:
     ) -> Iterator[Prediction]:
         """One prediction for each row, in order and in constant memory. `-` is standard input."""
         source = Source(path, self.columns, Columns(tuple(text_columns)), encoding)
-        for inputs in self.task.read_inputs(self.config, source, BLOCK_ROWS):
+        for inputs in self.task.read_inputs(self.network, source, BLOCK_ROWS):
             yield from self._predictions(inputs, top_k)
 
     def evaluate(
@@ -76,7 +77,7 @@ class Predictor:
         encoding: str | None = None,
     ) -> Scores:
         source = Source(path, self.columns, Columns(tuple(text_columns), label_column), encoding)
-        split, notes = self.task.read_labelled(self.config, source, self.labels)
+        split, notes = self.task.read_labelled(self.network, source, self.labels)
         return replace(self.score(split), notes=notes)
 
     def score(self, split: Split, logits: np.ndarray | None = None) -> Scores:

@@ -32,10 +32,28 @@ class Examples(Protocol):
     def batch(self, indices: np.ndarray) -> Batch: ...
 
 
+class Head(nn.Linear):
+    """A linear map of centred features. Uncentred, a large common offset would turn dropout into loud noise."""
+
+    centre: Tensor
+
+    def __init__(self, features: int, outputs: int, dropout: float = 0.0) -> None:
+        super().__init__(features, outputs)
+        nn.init.normal_(self.weight, std=0.02)
+        nn.init.zeros_(self.bias)
+        self.register_buffer("centre", torch.zeros(features))
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, input: Tensor) -> Tensor:
+        # bf16 logits would tie, and round a regression to two digits.
+        with torch.autocast(input.device.type, enabled=False):
+            return super().forward(self.dropout(input.float() - self.centre))
+
+
 class Network(nn.Module, ABC):
     """Maps a batch to one row of logits per example, through a linear `head`."""
 
-    head: nn.Linear
+    head: Head
 
     @abstractmethod
     def encode(self, inputs: Any) -> Examples: ...
@@ -55,6 +73,9 @@ class Network(nn.Module, ABC):
     @abstractmethod
     def support_files(self) -> dict[str, bytes]:
         """What `Task.restore` needs beside the weights."""
+
+    def cast_for_inference(self, dtype: torch.dtype) -> None:
+        """Cast, once, the weights that autocast would cast on every call."""
 
     def complete_weights(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
         """The weights that a restored network takes, from a `state_dict` of this one."""
@@ -80,7 +101,10 @@ class Source:
     encoding: str | None = None
 
 
-class Task(ABC, Generic[ConfigT]):
+NetworkT = TypeVar("NetworkT", bound=Network)
+
+
+class Task(ABC, Generic[ConfigT, NetworkT]):
     @abstractmethod
     def read_dataset(self, config: ConfigT) -> Dataset: ...
 
@@ -96,23 +120,23 @@ class Task(ABC, Generic[ConfigT]):
     def build(self, config: ConfigT, dataset: Dataset) -> Setup: ...
 
     @abstractmethod
-    def restore(self, config: ConfigT, labels: Labels, folder: Path) -> Network:
+    def restore(self, config: ConfigT, labels: Labels, folder: Path) -> NetworkT:
         """A saved network, ready to take its weights."""
 
     @abstractmethod
-    def read_inputs(self, config: ConfigT, source: Source, block_rows: int) -> Iterator[Inputs]:
+    def read_inputs(self, network: NetworkT, source: Source, block_rows: int) -> Iterator[Inputs]:
         """Every row of a file, in order, a block at a time."""
 
     @abstractmethod
-    def read_labelled(self, config: ConfigT, source: Source, labels: Labels) -> tuple[Split, list[str]]:
+    def read_labelled(self, network: NetworkT, source: Source, labels: Labels) -> tuple[Split, list[str]]:
         """The rows of a file that can be scored, and notes on the others."""
 
     @abstractmethod
-    def as_inputs(self, config: ConfigT, values: Any, columns: Columns) -> Inputs:
+    def as_inputs(self, network: NetworkT, values: Any, columns: Columns) -> Inputs:
         """The argument of `Predictor.predict`."""
 
 
-def task_for(config: RunConfig) -> Task[Any]:
+def task_for(config: RunConfig) -> Task[Any, Any]:
     if config.task == "graph":
         from cls_core.graph.task import GraphTask
 

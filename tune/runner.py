@@ -4,9 +4,9 @@ Tune's stock Optuna, ASHA and MLflow glue is not used: it reports last scores in
 pruned trials as complete, and cannot be resumed or extended.
 """
 
+import io
 import os
 import signal
-import sys
 import tempfile
 import threading
 import time
@@ -163,7 +163,7 @@ def run_jobs(coordinator: Coordinator, workers_share_files: bool) -> None:
     with (
         tempfile.TemporaryDirectory(prefix="clstune-") as scratch,
         mock.patch.dict(os.environ, environment),
-        redirect_stdout(sys.stderr),
+        redirect_stdout(io.StringIO()),
         watch.deferring_signals(),
     ):
         tune.Tuner(

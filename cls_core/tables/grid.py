@@ -21,11 +21,12 @@ def _extent(cells: Sequence[Any]) -> int:
     return max((index + 1 for index, cell in enumerate(cells) if not is_empty(cell)), default=0)
 
 
-def _is_header(cells: Sequence[Any], below: Sequence[Sequence[Any]], known_names: frozenset[str]) -> bool:
+def _is_header(cells: Sequence[Any], below: Sequence[Sequence[Any]], options: ReadOptions) -> bool:
     names = {index: str(cell).strip() for index, cell in enumerate(cells) if not is_empty(cell)}
-    if len(names) > 1 and list(names.values()) == [str(index) for index in range(len(names))]:
+    is_counting = list(names.values()) == [str(index) for index in range(len(names))]
+    if len(names) > 1 and is_counting and not options.numeric_rows:
         return True  # pandas numbers unnamed columns
-    known = sum(column_key(name) in known_names for name in names.values())
+    known = sum(column_key(name) in options.known_names for name in names.values())
     if known >= min(2, len(cells)):
         return True
     columns = [
@@ -58,7 +59,7 @@ def _header_position(rows: Sequence[Sequence[Any]], options: ReadOptions) -> int
         is_short = _filled(cells) < usual and (_filled(cells) == 1 or len(cells) < usual_length)
         if is_short and not has_known_name:
             continue
-        if options.header or _is_header(cells, rows[position + 1 :], options.known_names):
+        if options.header or _is_header(cells, rows[position + 1 :], options):
             return position
         if _filled(cells) >= usual:
             break

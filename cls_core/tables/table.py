@@ -36,6 +36,8 @@ class ReadOptions:
     known_names: frozenset[str] = frozenset()
     # The file may be nothing but one text per line.
     plain_lines: bool = False
+    # Rows are ids and numbers, so `0 1` is an edge and not the column numbers that pandas writes.
+    numeric_rows: bool = False
 
 
 @dataclass

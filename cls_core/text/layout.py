@@ -8,17 +8,13 @@ from pathlib import Path
 
 from cls_core.config import TextData
 from cls_core.config_file import HUB_PREFIX
+from cls_core.dataset import SPLIT_NAMES
 from cls_core.errors import InputError, listing
 from cls_core.tables.arrow_files import is_saved_dataset, read_hub_dataset
 from cls_core.tables.decoding import open_text
 from cls_core.tables.reading import SUFFIXES, read_table
 from cls_core.tables.table import ReadOptions, Table
 
-SPLIT_NAMES = {
-    "train": ("train", "training"),
-    "dev": ("dev", "val", "valid", "validation", "eval"),
-    "test": ("test", "testing"),
-}
 _CLASS_FILES = ("class.txt", "classes.txt")
 _NOT_DATA = re.compile(
     r"[.~].*|(readme|licen[sc]e|class|classes|dataset_dict|dataset_infos?)\..*", re.IGNORECASE

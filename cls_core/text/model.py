@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from cls_core.config import TextConfig
 from cls_core.files import read_folder
-from cls_core.task import Batch, Network
+from cls_core.task import Batch, Head, Network
 from cls_core.text.backbone import Backbone, layer_list
 from cls_core.text.batching import TextExamples
 from cls_core.text.encoding import Cutter, Template, Tokens, tokenize
@@ -48,10 +48,7 @@ class TextClassifier(Network):
             self.pooling.dense = pretrained_pooler
         chunked = config.data.truncation == "chunks"
         self.chunk_pooling = make_pooling(settings.chunk_pooling if chunked else "mean", hidden_size, layers)
-        self.dropout = nn.Dropout(settings.dropout)
-        self.head = nn.Linear(hidden_size * layers, outputs)
-        nn.init.normal_(self.head.weight, std=0.02)
-        nn.init.zeros_(self.head.bias)
+        self.head = Head(hidden_size * layers, outputs, settings.dropout)
 
     def examples(self, tokens: tuple[Tokens, ...]) -> TextExamples:
         tokenizer = self.backbone.tokenizer
@@ -92,10 +89,12 @@ class TextClassifier(Network):
         return pooled
 
     def forward(self, batch: Batch) -> Tensor:
-        features = self.features(batch)
-        # bf16 logits would tie, and round a regression to two digits.
-        with torch.autocast(features.device.type, enabled=False):
-            return self.head(self.dropout(features))
+        return self.head(self.features(batch))
+
+    def cast_for_inference(self, dtype: torch.dtype) -> None:
+        for module in self.encoder.modules() if self.packed else []:
+            if isinstance(module, nn.Linear):
+                module.to(dtype)
 
     def parameters_by_depth(self) -> list[list[nn.Parameter]]:
         embeddings = list(self.encoder.embeddings.parameters())

@@ -87,7 +87,7 @@ def _truncation_note(config: TextConfig, backbone: Backbone, encoded: _Encoded) 
     return f"{setting} cuts {share:.1%} of the training texts under {Path(backbone.name).name}."
 
 
-class TextTask(Task[TextConfig]):
+class TextTask(Task[TextConfig, TextClassifier]):
     def read_dataset(self, config: TextConfig) -> Dataset:
         return read_text_dataset(config.data)
 
@@ -153,11 +153,13 @@ class TextTask(Task[TextConfig]):
             raise InputError(f"{folder / ENCODER_FOLDER} is missing. Copy the whole model folder.")
         return TextClassifier(config, read_backbone(str(folder / ENCODER_FOLDER)), labels.outputs, empty=True)
 
-    def read_inputs(self, config: TextConfig, source: Source, block_rows: int) -> Iterator[Inputs]:
+    def read_inputs(self, network: TextClassifier, source: Source, block_rows: int) -> Iterator[Inputs]:
         return read_texts(source, block_rows)
 
-    def read_labelled(self, config: TextConfig, source: Source, labels: Labels) -> tuple[Split, list[str]]:
+    def read_labelled(
+        self, network: TextClassifier, source: Source, labels: Labels
+    ) -> tuple[Split, list[str]]:
         return read_labelled_texts(source, labels)
 
-    def as_inputs(self, config: TextConfig, values: Any, columns: Columns) -> Inputs:
+    def as_inputs(self, network: TextClassifier, values: Any, columns: Columns) -> Inputs:
         return texts_from_values(values, len(columns.text))

@@ -47,10 +47,13 @@ class Runtime:
         precision = native_precision(chosen) if precision == "auto" else precision
         return cls(chosen, precision, threads or torch.get_num_threads())
 
+    @property
+    def dtype(self) -> torch.dtype:
+        return _DTYPES[self.precision]
+
     def autocast(self) -> torch.autocast:
-        """Weights are cast once per block, so one block should span all passes between two updates."""
         low = self.precision != "fp32"
-        return torch.autocast(self.device.type, dtype=_DTYPES[self.precision] if low else None, enabled=low)
+        return torch.autocast(self.device.type, dtype=self.dtype if low else None, enabled=low)
 
     @contextmanager
     def active(self) -> Iterator[None]:

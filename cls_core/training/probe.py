@@ -13,15 +13,18 @@ from cls_core.training.loss import Loss
 
 _MIN_SAMPLE, _MAX_SAMPLE, _SAMPLE_PER_OUTPUT = 2000, 10_000, 30
 _ITERATIONS = 50
+# Features that barely vary are not magnified without end: the encoder's dropout would swamp them.
+_MIN_SPREAD = 0.2
 # Inverse strength of the L2 penalty, for features of unit length.
-_FREEDOM = {"single_label": 10.0, "multi_label": 100.0, "regression": 0.5}
+_FREEDOM = {"single_label": 3.0, "multi_label": 10.0, "regression": 0.5}
 
-_heads: Recent[tuple[Tensor, Tensor]] = Recent(16)
+_heads: Recent[dict[str, Tensor]] = Recent(16)
 
 
-def _fit(features: Tensor, targets: Tensor, loss: Loss) -> tuple[Tensor, Tensor]:
-    # Scaled by the whole length, not the spread: dropout's noise grows with the former.
-    centre, length = features.mean(dim=0), features.square().sum(dim=1).mean().sqrt().clamp(min=1e-6)
+def _fit(features: Tensor, targets: Tensor, loss: Loss) -> dict[str, Tensor]:
+    centre = features.mean(dim=0)
+    spread, whole = (part.square().sum(dim=1).mean().sqrt() for part in (features - centre, features))
+    length = torch.maximum(spread, _MIN_SPREAD * whole).clamp(min=1e-6)
     scaled = (features - centre) / length
     outputs, problem = loss.labels.outputs, loss.labels.problem
     weight = features.new_zeros(outputs, features.shape[1], requires_grad=True)
@@ -40,21 +43,17 @@ def _fit(features: Tensor, targets: Tensor, loss: Loss) -> tuple[Tensor, Tensor]
         return value.detach()
 
     optimizer.step(objective)
-    unscaled = weight.detach() / length
-    return unscaled, bias.detach() - unscaled @ centre
+    return {"weight": weight.detach() / length, "bias": bias.detach(), "centre": centre}
 
 
 def probe_head(setup: Setup, train: Split, loss: Loss, runtime: Runtime) -> None:
     network = setup.network
 
-    def fit() -> tuple[Tensor, Tensor]:
+    def fit() -> dict[str, Tensor]:
         size = np.clip(_SAMPLE_PER_OUTPUT * loss.labels.outputs, _MIN_SAMPLE, _MAX_SAMPLE)
         rows = np.sort(np.random.default_rng(0).permutation(len(train))[:size])
         features = torch.from_numpy(infer(network, setup.train, runtime, rows, network.features))
         return _fit(features.to(runtime.device), loss.as_tensor(train.targets[rows]).to(runtime.device), loss)
 
     key = (setup.features_key, train.fingerprint, str(loss.labels), loss.weights is None, runtime)
-    weight, bias = fit() if setup.features_key is None else _heads.get(key, fit)
-    with torch.no_grad():
-        network.head.weight.copy_(weight)
-        network.head.bias.copy_(bias)
+    network.head.load_state_dict(fit() if setup.features_key is None else _heads.get(key, fit))
