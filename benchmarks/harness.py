@@ -4,30 +4,27 @@ import importlib
 import json
 import os
 import platform
+import re
 import resource
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 ROOT = Path(__file__).resolve().parent.parent
 
 
 def isolated(function: Callable[..., dict[str, Any]], **arguments: Any) -> dict[str, Any]:
     """The function's result, with the process's `wall_seconds` and `peak_mb`. It runs in an empty folder."""
+    module = sys.modules[function.__module__].__spec__.name  # its real name, also under `python -m`
     with tempfile.TemporaryDirectory() as folder:
-        command = [
-            sys.executable,
-            "-m",
-            __name__,
-            function.__module__,
-            function.__name__,
-            json.dumps(arguments),
-        ]
+        command = [sys.executable, "-m", __name__, module, function.__name__, json.dumps(arguments)]
         environment = {**os.environ, "PYTHONPATH": str(ROOT), "MLFLOW_DISABLE_TELEMETRY": "true"}
+        environment.pop("RAY_ADDRESS", None)
         environment.pop("MLFLOW_TRACKING_URI", None)
         started = time.perf_counter()
         done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
@@ -37,15 +34,47 @@ def isolated(function: Callable[..., dict[str, Any]], **arguments: Any) -> dict[
         return {**json.loads((Path(folder) / "result.json").read_text()), "wall_seconds": seconds}
 
 
+@dataclass(frozen=True)
+class Figure:
+    name: str
+    value: float
+    detail: str = ""
+    at_least: float | None = None
+    at_most: float | None = None
+
+    @property
+    def is_met(self) -> bool:
+        return (self.at_least is None or self.value >= self.at_least) and (
+            self.at_most is None or self.value <= self.at_most
+        )
+
+
+def report(figures: Iterable[Figure]) -> NoReturn:
+    """Print a Markdown table, a row at a time. Exits 1 if a target is missed."""
+    print(f"{hardware()}\n\n| Measure | Result | Must | Detail |\n|---|---|---|---|", flush=True)
+    missed = False
+    for figure in figures:
+        limits = {"≥": figure.at_least, "≤": figure.at_most}
+        must = " ".join(f"{sign} {limit:g}" for sign, limit in limits.items() if limit is not None)
+        missed |= not figure.is_met
+        flag = "" if figure.is_met else " MISSED"
+        print(f"| {figure.name} | {figure.value:.4g} | {must}{flag} | {figure.detail} |", flush=True)
+    sys.exit(int(missed))
+
+
+def _processor() -> str:
+    info = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return named[1] if named else platform.machine()
+
+
 def hardware() -> str:
     import torch
 
     from cls_core.training.device import choose_device, native_precision
 
     device = choose_device("auto")
-    name = (
-        torch.cuda.get_device_name() if device.type == "cuda" else platform.processor() or platform.machine()
-    )
+    name = torch.cuda.get_device_name() if device.type == "cuda" else _processor()
     return f"{name}, {os.cpu_count()} cores, native precision {native_precision(device)}, torch {torch.__version__}"
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.peer import WARM_UP_STEPS
-from cls_core.config_file import config_yaml, load_config
+from cls_core.config_file import load_config
 
 
 def _trainer(data: str, settings: dict[str, Any]) -> Any:
@@ -30,18 +30,14 @@ def _take_steps(trainer: Any, steps: int) -> float:
     return (trainer.examples_seen - seen) / (time.perf_counter() - started)
 
 
-def train(
-    data: str, model: str, max_len: int, batch_size: int, steps: int, probe: bool = True
-) -> dict[str, Any]:
+def train(data: str, model: str, max_len: int, batch_size: int, steps: int, whole: bool) -> dict[str, Any]:
+    """`whole` adds the probe, an evaluation and saving, which count towards peak memory but not speed."""
     settings = {"model.name": model, "data.max_len": max_len, "train.batch_size": batch_size}
-    settings.update(
-        {"train.max_steps": WARM_UP_STEPS + steps, "model.head_init": "probe" if probe else "random"}
-    )
+    settings.update({"train.max_steps": WARM_UP_STEPS + steps, "model.head_init": "probe" if whole else "random"})
     trainer = _trainer(data, settings)
     _take_steps(trainer, WARM_UP_STEPS)
     speed = _take_steps(trainer, steps)
-    if probe:
-        # A whole training also evaluates and saves, which counts towards its peak memory.
+    if whole:
         from cls_core.model_folder import model_files
 
         trainer.advance()
@@ -52,14 +48,25 @@ def train(
 def attacks(data: str, model: str, max_len: int, rounds: int = 10) -> dict[str, Any]:
     """The three take turns on the same batches, so a noisy machine slows them alike."""
     settings = {"model.name": model, "data.max_len": max_len, "train.max_steps": 1000}
-    trainers = {
-        method: _trainer(data, {**settings, "adversarial.method": method})
-        for method in ("none", "fgm", "pgd")
-    }
-    speeds = [
-        {method: _take_steps(trainer, 3) for method, trainer in trainers.items()} for _ in range(rounds + 1)
-    ]
+    trainers = {method: _trainer(data, {**settings, "adversarial.method": method}) for method in ("none", "fgm", "pgd")}
+    speeds = [{method: _take_steps(trainer, 3) for method, trainer in trainers.items()} for _ in range(rounds + 1)]
     return {method: statistics.median(s["none"] / s[method] for s in speeds[1:]) for method in ("fgm", "pgd")}
+
+
+def compiled(data: str, model: str, max_len: int, steps: int) -> dict[str, Any]:
+    """What torch.compile of each layer costs at the start, and what it then gains."""
+    from cls_core.text.backbone import layer_list
+
+    settings = {"model.name": model, "data.max_len": max_len, "train.max_steps": 1000}
+    plain, changed = _trainer(data, settings), _trainer(data, settings)
+    for layer in layer_list(changed.network.encoder):
+        layer.compile(dynamic=True)
+    started = time.perf_counter()
+    _take_steps(changed, WARM_UP_STEPS)
+    start_up = time.perf_counter() - started
+    _take_steps(plain, WARM_UP_STEPS)
+    gains = [_take_steps(changed, 2) / _take_steps(plain, 2) for _ in range(steps // 2)]
+    return {"start_up_seconds": start_up, "speed_ratio": statistics.median(gains)}
 
 
 def profile(data: str, model: str, max_len: int) -> dict[str, Any]:
@@ -67,7 +74,7 @@ def profile(data: str, model: str, max_len: int) -> dict[str, Any]:
     import torch
 
     trainer = _trainer(data, {"model.name": model, "data.max_len": max_len, "train.max_steps": 1000})
-    _take_steps(trainer, 50)
+    _take_steps(trainer, 25)
     with torch.profiler.profile() as profiler:
         _take_steps(trainer, 25)
     times = {event.key: event.self_cpu_time_total for event in profiler.key_averages()}
@@ -82,12 +89,7 @@ def predict(data: str, model: str, max_len: int) -> dict[str, Any]:
     from cls_core.files import write_folder
     from cls_core.model_folder import model_files
 
-    settings = {
-        "model.name": model,
-        "data.max_len": max_len,
-        "train.max_steps": 1,
-        "model.head_init": "random",
-    }
+    settings = {"model.name": model, "data.max_len": max_len, "train.max_steps": 1, "model.head_init": "random"}
     trainer = _trainer(data, settings)
     trainer.advance()
     write_folder(Path("model"), model_files(trainer))
@@ -103,8 +105,7 @@ def accuracy(data: str, seed: int, fast: bool) -> dict[str, Any]:
     from cls_core.train import train
 
     settings = {"train.seed": seed, "train.fast": fast, "train.precision": "auto" if fast else "fp32"}
-    Path("run.yaml").write_bytes(config_yaml(load_config(None, settings, data)))
-    return {"test_accuracy": train("run.yaml").metrics["test"]["accuracy"]}
+    return {"test_accuracy": train(data=data, overrides={**settings, "train.threads": 1}).metrics["test"]["accuracy"]}
 
 
 def trial_gaps(trials: list[Any]) -> list[float]:

@@ -22,8 +22,7 @@ def _encoded_splits(data: str, model: str, max_len: int) -> tuple[Any, dict[str,
         if split:
             ids = tokenizer(*split.inputs.columns, truncation=True, max_length=max_len)["input_ids"]
             splits[name] = [
-                {"input_ids": row, "labels": int(label)}
-                for row, label in zip(ids, split.targets, strict=True)
+                {"input_ids": row, "labels": int(label)} for row, label in zip(ids, split.targets, strict=True)
             ]
     return tokenizer, splits, dataset.labels.outputs
 
@@ -59,9 +58,7 @@ def train(data: str, model: str, max_len: int, batch_size: int, steps: int, tune
     torch.set_num_threads(1)
     tokenizer, splits, labels = _encoded_splits(data, model, max_len)
     network, marks, sizes = _new_model(model, labels), [], []
-    network.register_forward_pre_hook(
-        lambda _m, _a, inputs: sizes.append(len(inputs["labels"])), with_kwargs=True
-    )
+    network.register_forward_pre_hook(lambda _m, _a, inputs: sizes.append(len(inputs["labels"])), with_kwargs=True)
 
     class Clock(TrainerCallback):
         def on_step_end(self, *_arguments: Any, **_options: Any) -> None:
@@ -70,9 +67,7 @@ def train(data: str, model: str, max_len: int, batch_size: int, steps: int, tune
             marks.append(time.perf_counter())
 
     arguments = _arguments(tuned, per_device_train_batch_size=batch_size, max_steps=WARM_UP_STEPS + steps)
-    Trainer(
-        network, arguments, train_dataset=splits["train"], processing_class=tokenizer, callbacks=[Clock()]
-    ).train()
+    Trainer(network, arguments, train_dataset=splits["train"], processing_class=tokenizer, callbacks=[Clock()]).train()
     return {"examples_per_second": sum(sizes[WARM_UP_STEPS:]) / (marks[-1] - marks[WARM_UP_STEPS - 1])}
 
 
@@ -85,9 +80,7 @@ def predict(data: str, model: str, max_len: int) -> dict[str, Any]:
     torch.set_num_threads(1)
     dataset = read_dataset(load_config(data=data))
     texts = (dataset.test or dataset.dev).inputs.columns[0]
-    classify = pipeline(
-        "text-classification", model=_new_model(model, dataset.labels.outputs), tokenizer=model
-    )
+    classify = pipeline("text-classification", model=_new_model(model, dataset.labels.outputs), tokenizer=model)
     started = time.perf_counter()
     classify(texts, batch_size=32, truncation=True, max_length=max_len)
     return {"texts_per_second": len(texts) / (time.perf_counter() - started)}

@@ -71,7 +71,7 @@ class TextData(Data):
     test: str | None = None
     """The file scored once, for the final model."""
     text: Annotated[tuple[Column, ...] | None, BeforeValidator(_as_list)] = Field(
-        None, min_length=1, max_length=2
+        default=None, min_length=1, max_length=2
     )
     """The text column, or two for pairs: names, or positions from 0. Left out, it is found."""
     label: Column | None = None
@@ -105,7 +105,7 @@ class TextModel(Model):
     """A Hugging Face model name, or a folder written by `save_pretrained`."""
     pooling: Literal["cls", "pooler", "mean", "max", "attention"] = "mean"
     """How token states become one vector. `pooler` is dense + tanh on the first token."""
-    pool_layers: Annotated[tuple[int, ...], BeforeValidator(_as_list)] = Field((-1,), min_length=1)
+    pool_layers: Annotated[tuple[int, ...], BeforeValidator(_as_list)] = Field(default=(-1,), min_length=1)
     """The layers pooled and concatenated: -1 is the last, 0 the first. Layers above them are dropped."""
     chunk_pooling: Literal["mean", "max", "attention"] = "mean"
     """How a text's chunks are combined."""

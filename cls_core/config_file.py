@@ -29,9 +29,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
         mark = getattr(error, "problem_mark", None)
         place = f"{path}, line {mark.line + 1}" if mark else str(path)
         problem = getattr(error, "problem", None) or error
-        raise InputError(
-            f"{place}: not valid YAML ({problem}). Indent with spaces; name each key once."
-        ) from None
+        raise InputError(f"{place}: not valid YAML ({problem}). Indent with spaces; name each key once.") from None
     if content is not None and not isinstance(content, dict):
         raise InputError(f"{path}: expected `key: value` lines, with a space after each colon.")
     return content or {}
@@ -90,9 +88,7 @@ def apply_overrides(
     return {**kept, **anchor_paths(changes, Path.cwd())}
 
 
-def describe_errors(
-    error: ValidationError, source: str, valid_keys: Iterable[str], prefix: str = ""
-) -> list[str]:
+def describe_errors(error: ValidationError, source: str, valid_keys: Iterable[str], prefix: str = "") -> list[str]:
     """One line for each key that pydantic refused."""
     valid = list(valid_keys)
     problems: dict[str, str] = {}

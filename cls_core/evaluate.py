@@ -60,9 +60,7 @@ def _main(arguments: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(
-        prog="python -m cls_core.evaluate", description="Score a model on labelled data."
-    )
+    parser = argparse.ArgumentParser(prog="python -m cls_core.evaluate", description="Score a model on labelled data.")
     parser.add_argument("model_dir", metavar="MODEL_DIR")
     parser.add_argument("file", metavar="FILE", help="a labelled file, or a graph folder")
     parser.add_argument("--json", action="store_true", help="print one JSON object instead of tables")

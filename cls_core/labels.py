@@ -61,13 +61,9 @@ def _members(cell: Any, separator: str | None) -> list[Any]:
 def _numbers(cells: Sequence[Any], place: Place) -> np.ndarray:
     values = np.empty(len(cells))
     for index, cell in enumerate(cells):
-        value = (
-            float(str(cell).replace(",", ".")) if is_number(cell) and not isinstance(cell, bool) else math.nan
-        )
+        value = float(str(cell).replace(",", ".")) if is_number(cell) and not isinstance(cell, bool) else math.nan
         if not math.isfinite(value):
-            raise InputError(
-                f"{place(index)}: the target {cell!r} is not a plain number. Write it like 1234.5."
-            )
+            raise InputError(f"{place(index)}: the target {cell!r} is not a plain number. Write it like 1234.5.")
         values[index] = value
     commas = [index for index, cell in enumerate(cells) if isinstance(cell, str) and "," in cell]
     if commas and all(_THOUSANDS_OR_DECIMALS.fullmatch(cells[index].strip()) for index in commas):
@@ -118,7 +114,7 @@ class Labels:
     def _positions_of(self, keys: list[str], rows: Sequence[int], place: Place) -> np.ndarray:
         found = np.array([self.positions.get(key, -1) for key in keys], dtype=np.int64)
         unknown: dict[str, int] = {}
-        for index in np.flatnonzero(found < 0):
+        for index in np.flatnonzero(found < 0).tolist():
             unknown.setdefault(keys[index], rows[index])
         if unknown:
             key, row = next(iter(unknown.items()))
@@ -187,9 +183,7 @@ def _spellings(members: Sequence[Any]) -> dict[str, Label]:
     for (_, member), _count in Counter((type(member), member) for member in members).most_common():
         plain = member if isinstance(member, int | float) else str(member).strip()
         spellings.setdefault(label_key(member), plain)
-    order = sorted(
-        spellings, key=lambda key: (0, int(key), key) if re.fullmatch(r"-?\d{1,18}", key) else (1, 0, key)
-    )
+    order = sorted(spellings, key=lambda key: (0, int(key), key) if re.fullmatch(r"-?\d{1,18}", key) else (1, 0, key))
     return {key: spellings[key] for key in order}
 
 
@@ -226,9 +220,7 @@ def learn_labels(
         separator = separator or next((mark for mark in _SEPARATORS if any(mark in c for c in written)), None)
         members = [member for cell in cells for member in _members(cell, separator)]
     if any(isinstance(member, list | dict) for member in members):
-        raise InputError(
-            f"{source}: a label holds a list. For lists of labels, set data.problem to multi_label."
-        )
+        raise InputError(f"{source}: a label holds a list. For lists of labels, set data.problem to multi_label.")
     spellings = _spellings(members)
     if len(spellings) < 2:
         found = f"only the label {next(iter(spellings))!r}" if spellings else "no label"

@@ -50,10 +50,7 @@ def _counts(predicted: np.ndarray, targets: np.ndarray, classes: int) -> tuple[n
     if targets.ndim == 2:
         counts = [(predicted & targets).sum(axis=0), predicted.sum(axis=0), targets.sum(axis=0)]
     else:
-        counts = [
-            np.bincount(part, minlength=classes)
-            for part in (targets[predicted == targets], predicted, targets)
-        ]
+        counts = [np.bincount(part, minlength=classes) for part in (targets[predicted == targets], predicted, targets)]
     return tuple(count.astype(float) for count in counts)
 
 
@@ -98,21 +95,10 @@ def per_class(predicted: np.ndarray, targets: np.ndarray, labels: Labels) -> lis
         return []
     right, said, true = _counts(predicted, targets, labels.outputs)
     columns = zip(
-        labels.names,
-        _ratio(right, said),
-        _ratio(right, true),
-        _ratio(2 * right, said + true),
-        true,
-        strict=True,
+        labels.names, _ratio(right, said), _ratio(right, true), _ratio(2 * right, said + true), true, strict=True
     )
     return [
-        {
-            "label": name,
-            "precision": float(precision),
-            "recall": float(recall),
-            "f1": float(f1),
-            "support": int(rows),
-        }
+        {"label": name, "precision": float(precision), "recall": float(recall), "f1": float(f1), "support": int(rows)}
         for name, precision, recall, f1, rows in columns
     ]
 

@@ -17,6 +17,7 @@ from cls_core.files import json_bytes, write_file
 from cls_core.labels import Labels
 
 if TYPE_CHECKING:
+    from cls_core.task import Network
     from cls_core.training.loop import Trainer
 
 MODEL_FORMAT_VERSION = 1
@@ -83,9 +84,21 @@ def read_description(folder: Path) -> Description:
             Calibration(**manifest["calibration"]),
         )
     except (ValueError, KeyError, TypeError) as error:
-        raise InputError(
-            f"{folder / MANIFEST} is damaged ({first_line(error)}). Copy the folder again."
-        ) from None
+        raise InputError(f"{folder / MANIFEST} is damaged ({first_line(error)}). Copy the folder again.") from None
+
+
+def load_network(folder: Path, config: RunConfig, labels: Labels) -> Network:
+    from safetensors import SafetensorError
+    from safetensors.torch import load_file
+
+    from cls_core.task import task_for
+
+    network = task_for(config).restore(config, labels, folder)
+    try:
+        network.load_state_dict(load_file(folder / WEIGHTS))
+    except (OSError, SafetensorError, RuntimeError) as error:
+        raise InputError(f"{folder / WEIGHTS} is damaged ({first_line(error)}). Copy the folder again.") from None
+    return network
 
 
 def read_metrics(folder: Path) -> dict[str, Any]:

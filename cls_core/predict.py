@@ -36,9 +36,7 @@ def _main(arguments: argparse.Namespace) -> None:
     if out:
         check_output_file(out, "--out")
         if out.suffix.lower() in (".tsv", ".xlsx", ".parquet"):
-            raise InputError(
-                f"--out {out}: predictions are written as .jsonl or .csv. Use one of those names."
-            )
+            raise InputError(f"--out {out}: predictions are written as .jsonl or .csv. Use one of those names.")
         if arguments.file and out.exists() and Path(arguments.file).exists() and out.samefile(arguments.file):
             raise InputError(f"--out {out} is the input file, which would be lost. Choose another name.")
     model = load(arguments.model_dir, device=arguments.device, precision=arguments.precision)
@@ -48,10 +46,7 @@ def _main(arguments: argparse.Namespace) -> None:
         predictions = iter(model.predict(inputs, top_k=arguments.top_k))
     else:
         predictions = model.predict_file(
-            arguments.file,
-            top_k=arguments.top_k,
-            text_columns=arguments.text_column or (),
-            encoding=arguments.encoding,
+            arguments.file, top_k=arguments.top_k, text_columns=arguments.text_column or (), encoding=arguments.encoding
         )
     if out:
         _write_file(predictions, out)
@@ -66,9 +61,7 @@ if __name__ == "__main__":
         prog="python -m cls_core.predict", description="Write one JSON line for each input row, in its order."
     )
     parser.add_argument("model_dir", metavar="MODEL_DIR")
-    parser.add_argument(
-        "file", metavar="FILE", nargs="?", help="a data file, a graph folder, or - for standard input"
-    )
+    parser.add_argument("file", metavar="FILE", nargs="?", help="a data file, a graph folder, or - for standard input")
     parser.add_argument("--text", action="append", help="a text to label; give it twice for a pair")
     parser.add_argument("--out", metavar="FILE", help="write here; a name ending in .csv gives a table")
     parser.add_argument("--top-k", type=positive_int, metavar="K", help="add the K likeliest labels")

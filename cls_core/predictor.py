@@ -6,15 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 
 from cls_core import metrics
 from cls_core.config import Column
 from cls_core.dataset import Columns, Inputs, Split
 from cls_core.decisions import decide, judge, probabilities
-from cls_core.errors import InputError, first_line
-from cls_core.model_folder import WEIGHTS, read_description
+from cls_core.errors import InputError
+from cls_core.model_folder import load_network, read_description
 from cls_core.task import Source, task_for
 from cls_core.training.device import Runtime, keep_freed_memory
 from cls_core.training.inference import BLOCK_ROWS, infer
@@ -41,13 +39,7 @@ class Predictor:
         if precision == "auto" and self.runtime.precision != self.config.train.precision:
             self.runtime = replace(self.runtime, precision="fp32")
         self.task = task_for(self.config)
-        self.network = self.task.restore(self.config, self.labels, folder)
-        try:
-            self.network.load_state_dict(load_file(folder / WEIGHTS))
-        except (OSError, SafetensorError, RuntimeError) as error:
-            raise InputError(
-                f"{folder / WEIGHTS} is damaged ({first_line(error)}). Copy the folder again."
-            ) from None
+        self.network = load_network(folder, self.config, self.labels)
         self.network.cast_for_inference(self.runtime.dtype)
         self.network.to(self.runtime.device).eval()
 
@@ -93,6 +85,12 @@ class Predictor:
     def logits(self, inputs: Inputs) -> np.ndarray:
         return infer(self.network, self.network.encode(inputs), self.runtime)
 
+    def outputs(self, logits: np.ndarray) -> np.ndarray:
+        """Calibrated probabilities, or one column of regression values."""
+        if self.labels.problem == "regression":
+            return decide(logits, self.labels, self.calibration)[:, None]
+        return probabilities(logits, self.labels, self.calibration.temperature)
+
     def _predictions(self, inputs: Inputs, top_k: int | None) -> list[Prediction]:
         if top_k is not None and (self.labels.problem == "regression" or top_k < 1):
             raise InputError("The top k labels need a model that predicts labels, and a k from 1 up.")
@@ -103,8 +101,7 @@ class Predictor:
             rows = filled[start : start + BLOCK_ROWS]
             logits = self.logits(inputs.take(rows))
             decisions = decide(logits, self.labels, self.calibration)
-            chances = probabilities(logits, self.labels, self.calibration.temperature)
-            for row, decision, chance in zip(rows, decisions, chances, strict=True):
+            for row, decision, chance in zip(rows, decisions, self.outputs(logits), strict=True):
                 predictions[row]["label"] = self.labels.spell(decision)
                 if self.labels.problem != "regression":
                     predictions[row]["score"] = chance[decision].round(6).tolist()

@@ -21,11 +21,7 @@ def _strata(targets: np.ndarray, problem: Problem) -> np.ndarray:
     if problem == "single_label":
         return targets
     if problem == "regression":
-        return (
-            targets.argsort(kind="stable").argsort()
-            * min(_REGRESSION_STRATA, len(targets) // 2)
-            // len(targets)
-        )
+        return targets.argsort(kind="stable").argsort() * min(_REGRESSION_STRATA, len(targets) // 2) // len(targets)
     # A multi-label row goes with its rarest label.
     strata = np.full(len(targets), -1)
     for label in np.argsort(-targets.sum(axis=0), kind="stable"):
@@ -64,7 +60,5 @@ def hold_out(
         lost = ~np.isin(targets, present) if targets.ndim == 1 else targets[:, ~present].any(axis=1)
         in_dev &= ~np.isin(group_of, group_of[lost])
     if not in_dev.any():
-        raise InputError(
-            f"{source}: too few different rows to hold out a dev set. Add rows, or give a dev split."
-        )
+        raise InputError(f"{source}: too few different rows to hold out a dev set. Add rows, or give a dev split.")
     return np.flatnonzero(~in_dev), np.flatnonzero(in_dev)

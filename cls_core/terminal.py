@@ -20,9 +20,7 @@ def format_table(columns: Sequence[Any], rows: Sequence[Sequence[Any]]) -> str:
     cells = [[show(value) for value in row] for row in [columns, *rows]]
     widths = [max(cell_len(row[index]) for row in cells) for index in range(len(columns))]
     return "\n".join(
-        "  ".join(
-            cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)
-        ).rstrip()
+        "  ".join(cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)).rstrip()
         for row in cells
     )
 

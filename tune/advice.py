@@ -22,15 +22,13 @@ _NEGLIGIBLE_IMPORTANCE = 0.03
 
 def scored_view(study: Study) -> optuna.Study:
     """Every trial that has a score, as a complete one: Optuna's analyses pass over pruned trials."""
-    view = optuna.create_study(direction="maximize" if direction(study.metric) > 0 else "minimize")
+    view = optuna.create_study(direction=study.optuna.direction)
     current = {dimension.key: dimension.distribution for dimension in study.space.dimensions}
     for trial in study.finished():
         params = study.row(trial.number).params
         state = optuna.trial.TrialState.FAIL if trial.score is None else optuna.trial.TrialState.COMPLETE
         distributions = {key: current[key] for key in params}
-        view.add_trial(
-            create_trial(state=state, value=trial.score, params=params, distributions=distributions)
-        )
+        view.add_trial(create_trial(state=state, value=trial.score, params=params, distributions=distributions))
     return view
 
 
@@ -63,25 +61,20 @@ def _edge(dimension: Dimension, winner: Run) -> str | None:
     )
 
 
-def advise(
-    study: Study, winner: Run, importance: dict[str, float], dev_rows: int, dev_error: float
-) -> Iterator[str]:
+def advise(study: Study, winner: Run, importance: dict[str, float], dev_rows: int, dev_error: float) -> Iterator[str]:
     yield from filter(None, (_edge(dimension, winner) for dimension in study.space.dimensions))
 
     scored = [trial for trial in study.finished() if trial.score is not None]
     minor = [
         key
         for key, share in importance.items()
-        if share < _NEGLIGIBLE_IMPORTANCE
-        and sum(key in trial.point for trial in scored) >= _TRIALS_TO_JUDGE_IMPORTANCE
+        if share < _NEGLIGIBLE_IMPORTANCE and sum(key in trial.point for trial in scored) >= _TRIALS_TO_JUDGE_IMPORTANCE
     ]
     if minor:
-        yield f"{', '.join(minor)} did not matter in these {len(scored)} trials. Fix a value to spend trials on the rest."
+        yield f"{', '.join(minor)} did not matter in these {len(scored)} trials. Fix a value, and search the rest."
 
     assert winner.outcome is not None
-    scores = [
-        direction(study.metric) * evaluation.metrics[study.metric] for evaluation in winner.outcome.history
-    ]
+    scores = [direction(study.metric) * evaluation.metrics[study.metric] for evaluation in winner.outcome.history]
     if len(scores) > 1 and scores[-1] > max(scores[:-1]):
         yield "The winner was still improving at its last epoch. Train it for longer with tune.retrain --set."
 

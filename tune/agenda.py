@@ -60,17 +60,13 @@ class Agenda:
         typical, reserve = statistics.median(complete), 0.0
         if settings.confirm and settings.time_budget:
             runs = [trial.seconds for trial in candidates(self.study, self.weights)] * settings.confirm.seeds
-            reserve = min(
-                sum(runs) / slots + max(runs, default=0), (1 - _SEARCH_SHARE) * settings.time_budget
-            )
+            reserve = min(sum(runs) / slots + max(runs, default=0), (1 - _SEARCH_SHARE) * settings.time_budget)
         return left > typical + reserve
 
     def confirmations(self, running: Collection[tuple[int, int | None]] = ()) -> list[Run]:
         if self.why_closed("confirmations"):
             return []
-        return [
-            run for run in missing_runs(self.study, self.weights) if (run.number, run.seed) not in running
-        ]
+        return [run for run in missing_runs(self.study, self.weights) if (run.number, run.seed) not in running]
 
     def has_work(self) -> bool:
         unfinished = len(self.study.finished()) < len(self.study.trials)

@@ -37,9 +37,7 @@ def offline_ray(loopback: bool) -> Iterator[None]:
 
     That server has no switch, so this replaces a private method; pyproject.toml bounds Ray's version for it.
     """
-    with mock.patch.dict(
-        os.environ, RAY_USAGE_STATS_ENABLED="0", **({_CLUSTER_SWITCH: "0"} if loopback else {})
-    ):
+    with mock.patch.dict(os.environ, RAY_USAGE_STATS_ENABLED="0", **({_CLUSTER_SWITCH: "0"} if loopback else {})):
         from ray._private import node, ray_constants
 
         with ExitStack() as patches:
@@ -72,9 +70,7 @@ def _check_reachable(address: str) -> None:
     try:
         socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
     except (OSError, OverflowError) as error:
-        raise InputError(
-            f"No Ray cluster answers at {address} ({error}). Check --address and RAY_ADDRESS."
-        ) from None
+        raise InputError(f"No Ray cluster answers at {address} ({error}). Check --address and RAY_ADDRESS.") from None
 
 
 def _join(address: str) -> None:
@@ -110,12 +106,7 @@ def ray_session(address: str | None) -> Iterator[bool]:
         try:
             with _keeping_sigterm():
                 if address is None:
-                    ray.init(
-                        address="local",
-                        include_dashboard=False,
-                        log_to_driver=False,
-                        logging_level=logging.ERROR,
-                    )
+                    ray.init(address="local", include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
                 else:
                     _join(address)
             yield address is None

@@ -17,21 +17,14 @@ def _base_differences(stored: Mapping[str, Any], asked: Mapping[str, Any]) -> li
 
     # Data and model folders count by their content, so they may move.
     return [
-        f"{key} was {before.get(key)!r}, now {value!r}"
-        if before.get(key) != value
-        else f"the files of {value} changed"
+        f"{key} was {before.get(key)!r}, now {value!r}" if before.get(key) != value else f"the files of {value} changed"
         for key, value in now.items()
         if key not in DATA_PATH_KEYS and content(stored, before.get(key)) != content(asked, value)
     ]
 
 
 def _is_same_or_wider(before: Dimension, now: Dimension) -> bool:
-    same_kind = (before.choices, before.log, before.step, before.when) == (
-        now.choices,
-        now.log,
-        now.step,
-        now.when,
-    )
+    same_kind = (before.choices, before.log, before.step, before.when) == (now.choices, now.log, now.step, now.when)
     return same_kind and (now.choices is not None or (now.contains(before.low) and now.contains(before.high)))
 
 
@@ -50,14 +43,10 @@ def _space_differences(stored: Mapping[str, Any], asked: Mapping[str, Any]) -> l
 
 def differences(stored: Mapping[str, Any], asked: Mapping[str, Any]) -> list[str]:
     """Empty if the study can go on. Ranges may widen, and search settings other than latency may change."""
-    found = [
-        f"the {part} data changed" for part, value in asked["data"].items() if stored["data"][part] != value
-    ]
+    found = [f"the {part} data changed" for part, value in asked["data"].items() if stored["data"][part] != value]
     found += _base_differences(stored, asked) + _space_differences(stored, asked)
     if stored["settings"]["latency"] != asked["settings"]["latency"]:
-        found.append(
-            f"search.latency was {stored['settings']['latency']}, now {asked['settings']['latency']}"
-        )
+        found.append(f"search.latency was {stored['settings']['latency']}, now {asked['settings']['latency']}")
     found += [
         f"the files of {name} changed"
         for name, value in asked["folders"].items()

@@ -3,7 +3,7 @@
 from dataclasses import asdict, replace
 
 from cls_core import model_folder
-from cls_core.decisions import judge, probabilities
+from cls_core.decisions import judge
 from cls_core.errors import WorkFailed
 from cls_core.files import write_file
 from cls_core.predictor import Predictor
@@ -25,9 +25,7 @@ def conclude(plan: Plan, agenda: Agenda) -> Conclusion:
     if not study.ranked():
         limit = study.settings.latency_limit
         cause = f"No model tried meets the latency limit of {limit:g} ms" if limit else "No trial completed"
-        raise WorkFailed(
-            f"{cause}. See python -m tune.results {study.name}, and change the space under a new --name."
-        )
+        raise WorkFailed(f"{cause}. See python -m tune.results {study.name}, and change the space under a new --name.")
 
     conclusion = choose_winner(study, weights, plan.dataset(study.space.base))
     winner = study.trials[conclusion.winner]
@@ -52,8 +50,7 @@ def conclude(plan: Plan, agenda: Agenda) -> Conclusion:
 
     from tune.report import render_report
 
-    chances = probabilities(logits, dataset.labels, predictor.calibration.temperature)
-    confidence = chances.max(axis=1) if dataset.labels.problem == "single_label" else None
+    confidence = predictor.outputs(logits).max(axis=1) if dataset.labels.problem == "single_label" else None
     scores = predictor.score(dev, logits)
     report = render_report(study, conclusion, view, importance, dataset, scores, outcomes, confidence)
     write_file(study.folder / REPORT, report.encode())

@@ -61,9 +61,7 @@ def _load_outcomes(study: Study, run: Run) -> Outcomes:
 def choose_winner(study: Study, weights: Weights, dataset: Dataset) -> Conclusion:
     top, sign = study.ranked()[0], direction(study.metric)
     chosen = candidates(study, weights)
-    seeds = [
-        seed for seed in fresh_seeds(study) if all((t.number, seed) in study.confirmations for t in chosen)
-    ]
+    seeds = [seed for seed in fresh_seeds(study) if all((t.number, seed) in study.confirmations for t in chosen)]
     runs = {trial.number: [study.confirmations[trial.number, seed] for seed in seeds] for trial in chosen}
     # A config that fails on another seed is not one to deliver.
     means = {
@@ -79,9 +77,7 @@ def choose_winner(study: Study, weights: Weights, dataset: Dataset) -> Conclusio
 
     # Base comes first, so it wins an exact tie.
     winner = max(eligible, key=lambda number: round(sign * means[number], 12))
-    confirmed = [
-        {"trial": n, "seeds": seeds, "scores": [run.score for run in ours]} for n, ours in runs.items()
-    ]
+    confirmed = [{"trial": n, "seeds": seeds, "scores": [run.score for run in ours]} for n, ours in runs.items()]
     gain, interval = 0.0 if winner == 0 else None, None
     if winner and 0 in means:
         ours, base = ([_load_outcomes(study, run) for run in runs[number]] for number in (winner, 0))

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain
 from typing import Protocol
 
 from cls_core.config import RunConfig
@@ -16,7 +17,7 @@ from tune.confirmation import save_outcomes
 from tune.jobs import Job, Report
 from tune.latency import latency_of
 from tune.plan import Plan, data_key
-from tune.pruning import should_prune
+from tune.pruning import progress_curve, should_prune
 from tune.records import Outcome, Run, State
 from tune.resources import Node, Placement
 from tune.sampling import Proposer
@@ -44,12 +45,7 @@ class Listener(Protocol):
 
 class Coordinator:
     def __init__(
-        self,
-        plan: Plan,
-        agenda: Agenda,
-        placement: Placement,
-        nodes: Sequence[Node],
-        listeners: Sequence[Listener],
+        self, plan: Plan, agenda: Agenda, placement: Placement, nodes: Sequence[Node], listeners: Sequence[Listener]
     ) -> None:
         self.plan, self.agenda, self.placement, self.listeners = plan, agenda, placement, listeners
         self.study, self.weights = agenda.study, agenda.weights
@@ -67,10 +63,7 @@ class Coordinator:
         if run.seed is not None and trial.outcome:
             # What is confirmed is the config that would be delivered, with its smaller batch or early end.
             settings.update(
-                {
-                    k: trial.config.flat()[k]
-                    for k in ("train.batch_size", "train.grad_accum", "train.stop_step")
-                }
+                {k: trial.config.flat()[k] for k in ("train.batch_size", "train.grad_accum", "train.stop_step")}
             )
         return Attempt(run, run.config.replace(settings))
 
@@ -145,10 +138,7 @@ class Coordinator:
             history.clear()  # it started over with smaller batches
         history.append(report.evaluation)
         if not report.done:
-            trials, row = list(self.study.trials.values()), self.study.row(run.number)
-            if run.seed is None and should_prune(
-                self.study.optuna, row, run, history, trials, self.study.settings
-            ):
+            if run.seed is None and run.number and self._is_weak(attempt):
                 self._finish(ticket, "pruned", "", report)
                 return False
             for listener in self.listeners:
@@ -163,6 +153,20 @@ class Coordinator:
             self._finish(ticket, "complete", "cut short by the time budget" if was_cut else "", report)
         return False
 
+    def _is_weak(self, attempt: Attempt) -> bool:
+        study, run = self.study, attempt.run
+
+        def competes(other: Run) -> bool:
+            # On a latency front, a fast model competes only with those that are at least as fast.
+            limit = run.latency_ms if study.settings.seeks_front else study.settings.latency_limit
+            return other.seed is None and other.number != run.number and (other.latency_ms or 0) <= (limit or 0)
+
+        rivals = chain(
+            (trial.curve for trial in study.trials.values() if competes(trial)),
+            (progress_curve(other.history, run.metric) for other in self.running.values() if competes(other.run)),
+        )
+        return should_prune(study.settings.pruner, attempt.history, run.metric, rivals)
+
     def on_death(self, ticket: str, cause: str, out_of_memory: bool) -> None:
         attempt = self.running.get(ticket)
         if attempt is None:
@@ -171,9 +175,7 @@ class Coordinator:
         self._deaths[run.name] += 1
         if self._deaths[run.name] >= _MAX_ATTEMPTS:
             reason = f"Its worker died {_MAX_ATTEMPTS} times: {cause}"
-            self._finish(
-                ticket, "failed", reason, Report(None, True, {}, reason, values_at_fault=out_of_memory)
-            )
+            self._finish(ticket, "failed", reason, Report(None, True, {}, reason, values_at_fault=out_of_memory))
             return
         if out_of_memory:
             config = with_smaller_batches(config, len(self.plan.dataset(config).train)) or config

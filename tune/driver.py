@@ -48,9 +48,7 @@ def describe_plan(plan: Plan, address: str | None) -> str:
         with ray_session(address):
             nodes = live_nodes()
     lines = [plan.describe(), choose_placement(plan.settings, plan.space.base.train, nodes).describe(nodes)]
-    return "\n".join(
-        lines + ([f"It continues a study with {len(study.finished())} finished trials."] if study else [])
-    )
+    return "\n".join(lines + ([f"It continues a study with {len(study.finished())} finished trials."] if study else []))
 
 
 def _run_trials(plan: Plan, agenda: Agenda, tracked: StudyTracking, address: str | None) -> None:
@@ -79,9 +77,7 @@ def run_study(plan: Plan, address: str | None) -> SearchResult:
                 say(plan.describe())
                 _run_trials(plan, agenda, tracked, address)
             else:
-                say(
-                    f"The study {plan.name} has no trials left to run. A higher --trials or time budget extends it."
-                )
+                say(f"The study {plan.name} has no trials left to run. A higher --trials or time budget extends it.")
             conclusion = conclude(plan, agenda)
         return SearchResult(
             study.name,

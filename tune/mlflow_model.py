@@ -33,7 +33,7 @@ def _signature(description: model_folder.Description, columns: list[str]) -> Any
     score: Any = DataType.double
     if labels.problem == "multi_label":
         label, score = Array(label), Array(score)
-    outputs = [ColSpec(label, "label", required=False), ColSpec(score, "score", required=False)]
+    outputs: list[Any] = [ColSpec(label, "label", required=False), ColSpec(score, "score", required=False)]
     return ModelSignature(Schema([ColSpec(DataType.string, name) for name in columns]), Schema(outputs))
 
 
@@ -102,7 +102,7 @@ def log_winner(study: Study, tracker: Tracker) -> str | None:
     versions = client.search_model_versions() if name or superseded else []
 
     def versions_of(model: Any) -> list[Any]:
-        return [v for v in versions if model.model_id in v.source or v.source.startswith(f"runs:/{run_id}")]
+        return [v for v in versions if model.model_id in str(v.source) or f"runs:/{run_id}" in str(v.source)]
 
     for model in superseded:
         # A registered model may be in use, so it stays.
@@ -112,7 +112,7 @@ def log_winner(study: Study, tracker: Tracker) -> str | None:
                 shutil.rmtree(local, ignore_errors=True)
     if not name:
         return current.model_uri
-    registered = next((v for v in versions if v.name == name and current.model_id in v.source), None)
+    registered = next((v for v in versions if v.name == name and current.model_id in str(v.source)), None)
     if registered is None:
         if not client.search_registered_models(f"name = '{name}'"):
             client.create_registered_model(name)

@@ -122,11 +122,7 @@ def _check_datasets(configs: list[RunConfig], problems: Problems) -> dict[str, D
 
 
 def make_plan(
-    space_name: str | Path,
-    data: str | Path | None,
-    name: str | None,
-    overrides: Mapping[str, Any],
-    local: bool,
+    space_name: str | Path, data: str | Path | None, name: str | None, overrides: Mapping[str, Any], local: bool
 ) -> Plan:
     problems = Problems()
     file = read_search_file(space_name, overrides, data, problems)
@@ -136,9 +132,7 @@ def make_plan(
     if not space.dimensions:
         settings = settings.model_copy(update={"trials": 1, "confirm": None})
     if base.data.fold_dev:
-        problems.add(
-            "data.fold_dev leaves no dev set to rank trials on. Use tune.retrain --fold-dev after the search."
-        )
+        problems.add("data.fold_dev leaves no dev set to rank trials on. Use tune.retrain --fold-dev after the search.")
     if local:
         with problems.collect():
             choose_placement(settings, base.train, this_machine())
@@ -147,9 +141,7 @@ def make_plan(
     configs = [base, *(base.replace(point) for point in points if point)]
     datasets = _check_datasets(configs, problems)
     if settings.register_as and any(not dataset.columns.text for dataset in datasets.values()):
-        problems.add(
-            "search.register_as: only models that read text columns are logged to MLflow. Remove the key."
-        )
+        problems.add("search.register_as: only models that read text columns are logged to MLflow. Remove the key.")
     problems.raise_if_any()
 
     assert name is not None

@@ -26,45 +26,28 @@ def _plain(value: Any) -> str:
 
 
 def best_over_time(study: Study) -> go.Figure:
-    ended = sorted(
-        (t.outcome.study_seconds, t.number) for t in study.finished() if t.outcome and t.score is not None
-    )
+    ended = sorted((t.outcome.study_seconds, t.number) for t in study.finished() if t.outcome and t.score is not None)
     figure = go.Figure(layout={"xaxis_title": "seconds", "yaxis_title": f"dev {study.metric}"})
     for state in ("complete", "pruned"):
-        ours = [
-            (seconds, study.trials[number])
-            for seconds, number in ended
-            if study.trials[number].state == state
-        ]
+        ours = [(seconds, study.trials[number]) for seconds, number in ended if study.trials[number].state == state]
         x, trials = [seconds for seconds, _ in ours], [trial for _, trial in ours]
         names = [trial.name for trial in trials]
         figure.add_scatter(
-            x=x,
-            y=[t.score for t in trials],
-            text=names,
-            name=state,
-            mode="markers",
-            marker_color=_COLOURS[state],
+            x=x, y=[t.score for t in trials], text=names, name=state, mode="markers", marker_color=_COLOURS[state]
         )
         if state == "complete":
             best = (np.maximum if direction(study.metric) > 0 else np.minimum).accumulate(
                 np.array([t.score for t in trials])
             )
             figure.add_scatter(
-                x=x,
-                y=best,
-                name="best so far",
-                mode="lines",
-                line={"shape": "hv", "color": _COLOURS["winner"]},
+                x=x, y=best, name="best so far", mode="lines", line={"shape": "hv", "color": _COLOURS["winner"]}
             )
     return figure
 
 
 def learning_curves(study: Study, winner: int) -> go.Figure:
     figure = go.Figure(layout={"xaxis_title": "epoch", "yaxis_title": f"dev {study.metric}"})
-    trials = sorted(study.finished(), key=lambda t: (t.number in (0, winner), t.merit), reverse=True)[
-        :_MAX_CURVES
-    ]
+    trials = sorted(study.finished(), key=lambda t: (t.number in (0, winner), t.merit), reverse=True)[:_MAX_CURVES]
     in_legend = set()
     for trial in reversed([trial for trial in trials if trial.score is not None]):
         assert trial.outcome is not None
@@ -91,10 +74,7 @@ def learning_curves(study: Study, winner: int) -> go.Figure:
 
 def importance_bars(importance: dict[str, float]) -> go.Figure:
     bars = go.Bar(
-        x=list(importance.values())[::-1],
-        y=list(importance)[::-1],
-        orientation="h",
-        marker_color=_COLOURS["complete"],
+        x=list(importance.values())[::-1], y=list(importance)[::-1], orientation="h", marker_color=_COLOURS["complete"]
     )
     return go.Figure(bars, {"xaxis_title": "share of importance"})
 
@@ -105,13 +85,9 @@ def _escaped(view: optuna.Study) -> optuna.Study:
         params, distributions = dict(row.params), dict(row.distributions)
         for key, distribution in row.distributions.items():
             if isinstance(distribution, CategoricalDistribution):
-                distributions[key] = CategoricalDistribution(
-                    [_plain(choice) for choice in distribution.choices]
-                )
+                distributions[key] = CategoricalDistribution([_plain(choice) for choice in distribution.choices])
                 params[key] = _plain(params[key])
-        safe.add_trial(
-            create_trial(state=row.state, value=row.value, params=params, distributions=distributions)
-        )
+        safe.add_trial(create_trial(state=row.state, value=row.value, params=params, distributions=distributions))
     return safe
 
 
@@ -135,22 +111,15 @@ def parameter_plots(study: Study, view: optuna.Study) -> dict[str, go.Figure]:
 def front_plot(study: Study) -> go.Figure:
     figure = go.Figure(layout={"xaxis_title": "latency (ms)", "yaxis_title": f"dev {study.metric}"})
     scored = [trial for trial in study.finished() if trial.score is not None]
-    for name, trials, mode in (
-        ("trials", scored, "markers"),
-        ("front", latency_front(study), "lines+markers"),
-    ):
+    for name, trials, mode in (("trials", scored, "markers"), ("front", latency_front(study), "lines+markers")):
         x, y = [trial.latency_ms for trial in trials], [trial.score for trial in trials]
-        figure.add_scatter(
-            x=x, y=y, text=[trial.name for trial in trials], name=name, mode=mode, line_shape="hv"
-        )
+        figure.add_scatter(x=x, y=y, text=[trial.name for trial in trials], name=name, mode=mode, line_shape="hv")
     return figure
 
 
 def confusion_matrix(cells: Sequence[dict[str, Any]], per_class: Sequence[dict[str, Any]]) -> go.Figure:
     """With very many classes, those with the lowest F1."""
-    worst = sorted((row for row in per_class), key=lambda row: (not row["support"], row["f1"]))[
-        :_MAX_MATRIX_CLASSES
-    ]
+    worst = sorted((row for row in per_class), key=lambda row: (not row["support"], row["f1"]))[:_MAX_MATRIX_CLASSES]
     names = [row["label"] for row in per_class if row in worst]
     position = {name: index for index, name in enumerate(names)}
     counts = np.zeros((len(names), len(names)), dtype=int)
@@ -167,8 +136,5 @@ def confusion_matrix(cells: Sequence[dict[str, Any]], per_class: Sequence[dict[s
         hovertemplate="true %{y}<br>predicted %{x}<br>%{z} rows<extra></extra>",
     )
     axis = {"type": "category", "automargin": True, "dtick": 1, "tickfont_size": 12 if is_small else 8}
-    layout = {
-        "xaxis": {**axis, "title": "predicted"},
-        "yaxis": {**axis, "title": "true", "autorange": "reversed"},
-    }
+    layout = {"xaxis": {**axis, "title": "predicted"}, "yaxis": {**axis, "title": "true", "autorange": "reversed"}}
     return go.Figure(heatmap, {**layout, "height": max(460, 250 + 10 * len(names))})

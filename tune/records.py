@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from cls_core.config import RunConfig
 from cls_core.training.record import Evaluation, best_evaluation, merit
+from tune.pruning import Curve, progress_curve
 from tune.space import Point
 
 State = Literal["complete", "pruned", "failed"]
@@ -85,6 +86,11 @@ class Run:
     @cached_property
     def merit(self) -> tuple[float, float]:
         return merit(self.best.metrics, self.metric) if self.best else (float("-inf"), float("-inf"))
+
+    @cached_property
+    def curve(self) -> Curve:
+        history = self.outcome.history if self.outcome and self.best else []
+        return progress_curve(history, self.metric, complete=self.state == "complete")
 
     @property
     def seconds(self) -> float:

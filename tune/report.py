@@ -40,12 +40,8 @@ def _mistakes(dataset: Dataset, outcomes: Outcomes, confidence: np.ndarray | Non
 
 
 def _embed(figure: go.Figure) -> str:
-    figure.update_layout(
-        template="plotly_white", title=None, height=figure.layout.height or 420, margin={"t": 70}
-    )
-    return figure.to_html(
-        full_html=False, include_plotlyjs=False, config={"displaylogo": False, "responsive": True}
-    )
+    figure.update_layout(template="plotly_white", title=None, height=figure.layout.height or 420, margin={"t": 70})
+    return figure.to_html(full_html=False, include_plotlyjs=False, config={"displaylogo": False, "responsive": True})
 
 
 def _cell(value: Any) -> str:
@@ -85,8 +81,7 @@ def render_report(
         leaderboard=summary.leaderboard(study, _LEADERBOARD_ROWS, conclusion),
         front=study.settings.latency and summary.front_table(study),
         figures={title: _embed(figure) for title, figure in figures.items()},
-        per_class=scores.per_class
-        and (list(scores.per_class[0]), [row.values() for row in scores.per_class]),
+        per_class=scores.per_class and (list(scores.per_class[0]), [row.values() for row in scores.per_class]),
         confusion=scores.confusions and _embed(plots.confusion_matrix(scores.confusions, scores.per_class)),
         mistakes=_mistakes(dataset, outcomes, confidence),
         plotly=get_plotlyjs(),

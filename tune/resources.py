@@ -69,16 +69,12 @@ def _default_cpus(settings: SearchSettings, gpu: float, nodes: Sequence[Node]) -
 
 def choose_placement(settings: SearchSettings, train: Train, nodes: Sequence[Node]) -> Placement:
     if train.device.startswith("cuda:"):
-        raise InputError(
-            "train.device: Ray gives each trial its GPU. Use auto, and limit CUDA_VISIBLE_DEVICES."
-        )
+        raise InputError("train.device: Ray gives each trial its GPU. Use auto, and limit CUDA_VISIBLE_DEVICES.")
     gpu = settings.resources.gpu
     if gpu is None:
         gpu = float(train.device == "cuda" or (train.device == "auto" and any(node.gpus for node in nodes)))
     if train.device != "auto" and bool(gpu) != (train.device == "cuda"):
-        raise InputError(
-            f"train.device is {train.device} but search.resources.gpu is {gpu:g}. Remove one of them."
-        )
+        raise InputError(f"train.device is {train.device} but search.resources.gpu is {gpu:g}. Remove one of them.")
     cpu = settings.resources.cpu or train.threads or _default_cpus(settings, gpu, nodes)
     placement = Placement(cpu, gpu, settings.parallel)
     if not placement.slots(nodes) and not settings.wait_for_resources:

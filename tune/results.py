@@ -28,9 +28,7 @@ def _main(arguments: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(
-        prog="python -m tune.results", description="Show a study, finished or not."
-    )
+    parser = argparse.ArgumentParser(prog="python -m tune.results", description="Show a study, finished or not.")
     parser.add_argument("study", metavar="STUDY", nargs="?", help="default: the latest")
     parser.add_argument("--csv", metavar="FILE", help="also write one row per trial")
     run_command(parser, _main)

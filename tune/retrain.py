@@ -35,17 +35,8 @@ def format_retrained(retrained: Retrained) -> str:
     from tune.summary import score_text
 
     trial, metric = retrained.trial, str(retrained.models[0].config.train.metric)
-    scores = [
-        [model.metrics.get(split, {}).get(metric) for split in ("dev", "test")] for model in retrained.models
-    ]
-    rows = [
-        [
-            f"{trial.name} in the search",
-            score_text(trial.best.metrics.get(metric) if trial.best else None),
-            "",
-            "",
-        ]
-    ]
+    scores = [[model.metrics.get(split, {}).get(metric) for split in ("dev", "test")] for model in retrained.models]
+    rows = [[f"{trial.name} in the search", score_text(trial.best.metrics.get(metric) if trial.best else None), "", ""]]
     for model, pair in zip(retrained.models, scores, strict=True):
         rows.append([f"retrained, seed {model.config.train.seed}", *map(score_text, pair), str(model.folder)])
     if len(scores) > 1:
@@ -53,18 +44,11 @@ def format_retrained(retrained: Retrained) -> str:
             rows.append(
                 [
                     name,
-                    *(
-                        "" if None in column else score_text(statistic(column))
-                        for column in zip(*scores, strict=True)
-                    ),
+                    *("" if None in column else score_text(statistic(column)) for column in zip(*scores, strict=True)),
                     "",
                 ]
             )
-    caveat = (
-        ""
-        if retrained.same_dev
-        else "\nThe dev rows differ from the search's, so the scores are not comparable."
-    )
+    caveat = "" if retrained.same_dev else "\nThe dev rows differ from the search's, so the scores are not comparable."
     return format_table(["", f"dev {metric}", f"test {metric}", "model"], rows) + caveat
 
 
@@ -77,8 +61,7 @@ def _main(arguments: argparse.Namespace) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(
-        prog="python -m tune.retrain",
-        description="Train a study's winner again. The same command resumes it.",
+        prog="python -m tune.retrain", description="Train a study's winner again. The same command resumes it."
     )
     parser.add_argument("study", metavar="STUDY")
     parser.add_argument("--trial", type=int, metavar="N", help="this trial instead of the winner")
@@ -87,8 +70,6 @@ if __name__ == "__main__":
     parser.add_argument(
         "--seeds", type=positive_int, default=1, metavar="N", help="train on N seeds, into seed-* folders"
     )
-    parser.add_argument(
-        "--fold-dev", action="store_true", help="train on dev too, up to the trial's best step"
-    )
+    parser.add_argument("--fold-dev", action="store_true", help="train on dev too, up to the trial's best step")
     add_set_option(parser)
     run_command(parser, _main)

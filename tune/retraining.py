@@ -44,9 +44,7 @@ def _folding_dev(study: Study, trial: Run) -> dict[str, Any]:
     """With no dev set left to choose on, the trial's schedule, best step and calibration are reused."""
     weights = Weights(study)
     if trial.best is None or not weights.has(trial):
-        raise InputError(
-            f"--fold-dev needs the model of trial {trial.number}, which was not kept. Leave out --trial."
-        )
+        raise InputError(f"--fold-dev needs the model of trial {trial.number}, which was not kept. Leave out --trial.")
     description = model_folder.read_description(weights.folder(trial))
     settings: dict[str, Any] = {
         "data.fold_dev": True,
@@ -80,16 +78,8 @@ def _record(study: Study, trial: Run, trained: Trained, started: float) -> None:
     metrics += [("score", found["dev"][metric], 0)] if "dev" in found else []
     metrics += prefixed("dev", found.get("dev")) + prefixed("test", found.get("test"))
     metrics += curves([Evaluation(**evaluation) for evaluation in found["history"]], metric)
-    tags = {
-        "study": study.name,
-        "kind": "retrain",
-        "retrains_trial": str(trial.number),
-        "folder": str(trained.folder),
-    }
-    name, params = (
-        f"retrain {trial.name}, seed {trained.config.train.seed}",
-        as_params(trained.config.effective()),
-    )
+    tags = {"study": study.name, "kind": "retrain", "retrains_trial": str(trial.number), "folder": str(trained.folder)}
+    name, params = (f"retrain {trial.name}, seed {trained.config.train.seed}", as_params(trained.config.effective()))
     run = TrackedRun(key, trial.name, name, "complete", started, ended, params, tags, metrics)
     write_file(retrain_record(study, key), json_bytes(asdict(run)))
 

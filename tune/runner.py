@@ -114,9 +114,7 @@ class _Watch(_Unsaved, tune.Callback):
                 raise self.stop
             self.stop = interruption(signal_number)
 
-        numbers = (
-            (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-        )
+        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
         previous = {number: signal.signal(number, note) for number in numbers}
         try:
             yield

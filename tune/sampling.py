@@ -79,9 +79,7 @@ class Proposer:
         if self.study.settings.sampler == "random":
             return
         study, row = (
-            self._two_objectives()
-            if self.study.settings.seeks_front
-            else (self.study.optuna, self.study.row(number))
+            self._two_objectives() if self.study.settings.seeks_front else (self.study.optuna, self.study.row(number))
         )
         for attempt in range(_GUIDED_DRAWS):
             with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
@@ -100,9 +98,7 @@ class Proposer:
             if dimension.choices is not None and len(dimension.choices) == 1:
                 return dimension.choices[0]
             if dimension.key not in sampled:
-                sampled[dimension.key] = sampler.sample_independent(
-                    study, row, dimension.key, dimension.distribution
-                )
+                sampled[dimension.key] = sampler.sample_independent(study, row, dimension.key, dimension.distribution)
             return dimension.from_optuna(sampled[dimension.key])
 
         return self.study.space.draw(pick)
@@ -114,8 +110,6 @@ class Proposer:
             if trial.score is not None:
                 row = self.study.row(trial.number)
                 values = [direction(trial.metric) * trial.score, trial.latency_ms or 0]
-                view.add_trial(
-                    create_trial(values=values, params=row.params, distributions=row.distributions)
-                )
+                view.add_trial(create_trial(values=values, params=row.params, distributions=row.distributions))
         view.ask()
         return view, view.get_trials(deepcopy=False)[-1]

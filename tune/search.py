@@ -70,9 +70,7 @@ if __name__ == "__main__":
         prog="python -m tune.search",
         description="Search hyperparameters. The same command again continues or extends the study.",
     )
-    parser.add_argument(
-        "--space", required=True, help="a search file, or a shipped one such as bert_cls.yaml"
-    )
+    parser.add_argument("--space", required=True, help="a search file, or a shipped one such as bert_cls.yaml")
     parser.add_argument("--data", metavar="PATH", help="one file, or a folder of splits")
     parser.add_argument("--trials", type=positive_int, metavar="N", help="trials in all, base included")
     parser.add_argument("--name", metavar="STUDY", help="default: the space's stem, plus the data's")

@@ -8,14 +8,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from cls_core.config import CONFIG_CLASSES, RunConfig, nest
-from cls_core.config_file import (
-    anchor_paths,
-    apply_overrides,
-    describe_errors,
-    flatten,
-    parse_config,
-    read_yaml,
-)
+from cls_core.config_file import anchor_paths, apply_overrides, describe_errors, flatten, parse_config, read_yaml
 from cls_core.errors import InputError, Problems, listing, suggestion
 from tune.settings import Confirm, Latency, Resources, SearchSettings
 from tune.space import Space
@@ -91,11 +84,7 @@ def read_search_file(
     settings = SearchSettings()
     with problems.collect():
         # A change to a group, such as `confirm=false`, replaces the file's keys within it.
-        kept = {
-            k: v
-            for k, v in _section(content, "search", path).items()
-            if k.partition(".")[0] not in search_changes
-        }
+        kept = {k: v for k, v in _section(content, "search", path).items() if k.partition(".")[0] not in search_changes}
         settings = _parse_settings({**kept, **search_changes}, source)
 
     base_settings = apply_overrides(anchor_paths(_section(content, "base", path), path.parent), changes, data)

@@ -15,9 +15,7 @@ class Classifier(PythonModel):
         self.predictor = cls_core.load(context.artifacts["model"], precision="fp32")
         self.columns = context.model_config["columns"]
 
-    def predict(
-        self, context: Any, model_input: pd.DataFrame, params: dict[str, Any] | None = None
-    ) -> pd.DataFrame:
+    def predict(self, context: Any, model_input: pd.DataFrame, params: dict[str, Any] | None = None) -> pd.DataFrame:
         texts = model_input[self.columns].astype(object)
         predictions = self.predictor.predict(texts.where(texts.notna(), None).to_numpy().tolist())
         return pd.DataFrame(predictions, columns=["label", "score"], dtype=object)

@@ -47,8 +47,8 @@ class SearchSettings(Section):
     """How Optuna picks values."""
     startup_trials: Count | None = None
     """Finished trials before TPE takes over from random draws. Left out: a third of `trials`, from 4 to 10."""
-    pruner: Literal["median", "halving", "none"] = "median"
-    """`median` stops a trial that is below the median of the complete ones; `halving` is ASHA."""
+    pruner: Literal["halving", "median", "none"] = "halving"
+    """`halving` keeps the best third at 20% and again at 60% of training; `median`, the better half at 40% and 70%."""
     seed: Whole = 0
     """The sampler's seed."""
     resources: Resources = Resources()
@@ -68,9 +68,7 @@ class SearchSettings(Section):
             return value
         if not re.fullmatch(f"(?:{_DURATION_PART})+", value.strip()):
             raise ValueError("write a time like 90s, 30m or 1h30m")
-        return sum(
-            float(amount) * _UNIT_SECONDS[unit[0]] for amount, unit in re.findall(_DURATION_PART, value)
-        )
+        return sum(float(amount) * _UNIT_SECONDS[unit[0]] for amount, unit in re.findall(_DURATION_PART, value))
 
     @field_validator("confirm", "latency", mode="before")
     @classmethod

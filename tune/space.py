@@ -77,18 +77,12 @@ class Dimension:
 
     def describe(self) -> str:
         if self.choices is not None:
-            text = ", ".join(
-                choice if isinstance(choice, str) else json.dumps(choice) for choice in self.choices
-            )
+            text = ", ".join(choice if isinstance(choice, str) else json.dumps(choice) for choice in self.choices)
         else:
             text = (
-                f"{self.low:g} to {self.high:g}"
-                + ", log" * self.log
-                + (f", step {self.step:g}" if self.step else "")
+                f"{self.low:g} to {self.high:g}" + ", log" * self.log + (f", step {self.step:g}" if self.step else "")
             )
-        conditions = [
-            f"{key} is {' or '.join(map(str, allowed))}" for key, allowed in (self.when or {}).items()
-        ]
+        conditions = [f"{key} is {' or '.join(map(str, allowed))}" for key, allowed in (self.when or {}).items()]
         return text + (f" (when {' and '.join(conditions)})" if conditions else "")
 
 
@@ -116,9 +110,7 @@ class Space:
     def base_point(self) -> Point:
         return self.draw(lambda dimension: self._base_settings[dimension.key])
 
-    def _combinations(
-        self, values_of: Callable[[Dimension], list[Any]], start: int, point: Point
-    ) -> Iterator[Point]:
+    def _combinations(self, values_of: Callable[[Dimension], list[Any]], start: int, point: Point) -> Iterator[Point]:
         if start == len(self.dimensions):
             yield point
             return
@@ -132,9 +124,7 @@ class Space:
         listed = {dimension.key: dimension.listed(_MAX_LISTED_POINTS) for dimension in self.dimensions}
         if None in listed.values():
             return None
-        points = list(
-            islice(self._combinations(lambda d: listed[d.key] or [], 0, {}), _MAX_LISTED_POINTS + 1)
-        )
+        points = list(islice(self._combinations(lambda d: listed[d.key] or [], 0, {}), _MAX_LISTED_POINTS + 1))
         return points if len(points) <= _MAX_LISTED_POINTS else None
 
     def combinations_of(self, keys: Sequence[str]) -> list[Point]:

@@ -13,10 +13,8 @@ from tune.space import Dimension, Space
 
 _FIELDS = ("choices", "low", "high", "log", "step", "when")
 _SAME_SCORE = "trials must be scored on the same dev rows by the same metric"
-_NOT_SEARCHABLE = {
-    **dict.fromkeys(
-        ("task", "train.metric", "data.path", "data.dev", "data.label", "data.problem"), _SAME_SCORE
-    ),
+NOT_SEARCHABLE = {
+    **dict.fromkeys(("task", "train.metric", "data.path", "data.dev", "data.label", "data.problem"), _SAME_SCORE),
     **dict.fromkeys(("data.dev_fraction", "data.fold_dev", "data.encoding", "data.header"), _SAME_SCORE),
     "data.label_separator": _SAME_SCORE,
     "data.test": "test data must not influence the search",
@@ -31,9 +29,7 @@ def dotted_entries(section: Mapping[Any, Any], base_keys: Collection[str]) -> di
     entries = {}
     for key, value in section.items():
         nested = key in sections and isinstance(value, Mapping)
-        entries.update(
-            {f"{key}.{name}": inner for name, inner in value.items()} if nested else {str(key): value}
-        )
+        entries.update({f"{key}.{name}": inner for name, inner in value.items()} if nested else {str(key): value})
     return entries
 
 
@@ -68,8 +64,8 @@ class _Parser:
     def dimension(self, key: str, entry: Any) -> Dimension:
         if key not in self.settings:
             raise InputError(unknown_key(key, f"{self.source}: space", self.settings))
-        if key in _NOT_SEARCHABLE:
-            raise self.refuse(key, f"cannot be searched, since {_NOT_SEARCHABLE[key]}. Set it in base.")
+        if key in NOT_SEARCHABLE:
+            raise self.refuse(key, f"cannot be searched, since {NOT_SEARCHABLE[key]}. Set it in base.")
         if isinstance(entry, list):
             entry = {"choices": entry}
         if not isinstance(entry, Mapping):
@@ -78,8 +74,7 @@ class _Parser:
             )
         if unknown := [str(name) for name in entry if name not in _FIELDS]:
             raise self.refuse(
-                key,
-                f"has the field {unknown[0]!r}.{suggestion(unknown[0], _FIELDS)} It takes {listing(_FIELDS)}.",
+                key, f"has the field {unknown[0]!r}.{suggestion(unknown[0], _FIELDS)} It takes {listing(_FIELDS)}."
             )
         when = self.condition(key, entry.get("when") or {})
         if "choices" not in entry:
@@ -107,9 +102,7 @@ class _Parser:
             raise self.refuse(key, f"has a step of {step:g}, which does not fit its range and type.")
         dimension = Dimension(key, None, kind(low), kind(high), log, step and kind(step))
         if not dimension.contains(high):
-            raise self.refuse(
-                key, f"does not reach {high:g} in steps of {step:g} from {low:g}. Change high or step."
-            )
+            raise self.refuse(key, f"does not reach {high:g} in steps of {step:g} from {low:g}. Change high or step.")
         if isinstance(ends[0], list):
             # A number that stands for a list, such as a depth.
             return Dimension(key, self.checked_all(key, dimension.checked_values()))
@@ -126,20 +119,14 @@ class _Parser:
         return condition
 
     def ordered(self, dimensions: Mapping[str, Dimension]) -> list[Dimension]:
-        needs = {
-            key: [other for other in d.when or {} if other in dimensions] for key, d in dimensions.items()
-        }
+        needs = {key: [other for other in d.when or {} if other in dimensions] for key, d in dimensions.items()}
         for key, others in needs.items():
             if ranges := [other for other in others if dimensions[other].listed(64) is None]:
-                raise self.refuse(
-                    key, f"depends on {ranges[0]}, which is a range. Conditions need a list of choices."
-                )
+                raise self.refuse(key, f"depends on {ranges[0]}, which is a range. Conditions need a list of choices.")
         try:
             TopologicalSorter(needs).prepare()
         except CycleError as error:
-            raise self.refuse(
-                " -> ".join(error.args[1]), "is a circle of conditions. Remove one `when`."
-            ) from None
+            raise self.refuse(" -> ".join(error.args[1]), "is a circle of conditions. Remove one `when`.") from None
         order: dict[str, None] = {}
 
         def visit(key: str) -> None:
@@ -153,17 +140,13 @@ class _Parser:
 
 
 def _unreachable(space: Space) -> list[Dimension]:
-    return [
-        d for d in space.dimensions if not any(d.key in point for point in space.combinations_of([d.key]))
-    ]
+    return [d for d in space.dimensions if not any(d.key in point for point in space.combinations_of([d.key]))]
 
 
 def parse_space(entries: Any, base: RunConfig, pinned: Collection[str], source: str, folder: Path) -> Space:
     """`pinned` keys were set on the command line: they, and the keys that then never apply, are not searched."""
     if not isinstance(entries, Mapping):
-        raise InputError(
-            f"{source}: space should hold lines like `train.lr: {{low: 1e-5, high: 1e-4, log: true}}`."
-        )
+        raise InputError(f"{source}: space should hold lines like `train.lr: {{low: 1e-5, high: 1e-4, log: true}}`.")
     parser, problems, dimensions = _Parser(base, source, folder), Problems(), {}
     refused = set()
     for key, entry in dotted_entries(entries, parser.settings).items():

@@ -13,6 +13,7 @@ from typing import Any
 import optuna
 from filelock import FileLock, Timeout
 from optuna.exceptions import StorageInternalError
+from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 from sqlalchemy import URL
 from sqlalchemy.exc import SQLAlchemyError
@@ -23,7 +24,6 @@ from cls_core.errors import InputError, WorkFailed, first_line, listing, suggest
 from cls_core.files import digest, replacing
 from cls_core.metrics import direction
 from tune.compatibility import differences
-from tune.pruning import progress_curve
 from tune.records import Conclusion, Outcome, Run
 from tune.settings import SearchSettings
 from tune.space import Dimension, Point, Space
@@ -38,10 +38,12 @@ _CONFIRMATION = "confirmation:"
 optuna.logging.set_verbosity(optuna.logging.ERROR)
 
 
+def optuna_direction(metric: str) -> StudyDirection:
+    return StudyDirection.MAXIMIZE if direction(metric) > 0 else StudyDirection.MINIMIZE
+
+
 def _storage(folder: Path) -> Any:
-    return optuna.storages.get_storage(
-        URL.create("sqlite", database=str(folder / _DATABASE)).render_as_string()
-    )
+    return optuna.storages.get_storage(URL.create("sqlite", database=str(folder / _DATABASE)).render_as_string())
 
 
 def study_names() -> list[str]:
@@ -77,11 +79,7 @@ class Study:
         self.name, self.folder = name, (STUDIES / name).resolve()
         if not (self.folder / _DATABASE).is_file():
             names = study_names()
-            known = (
-                f"Studies here: {listing(names)}."
-                if names
-                else "Run this in the folder where the search ran."
-            )
+            known = f"Studies here: {listing(names)}." if names else "Run this in the folder where the search ran."
             raise InputError(f"There is no study {name} in {STUDIES}.{suggestion(name, names)} {known}")
         try:
             self.storage = _storage(self.folder)
@@ -108,9 +106,7 @@ class Study:
                 # Until the row is closed the trial has not finished, and it will run again.
                 outcome = Outcome.from_json(row.user_attrs["outcome"]) if row.state.is_finished() else None
                 point = self.space.base_point() if row.number == 0 else drawn["point"]
-                self.trials[row.number] = Run(
-                    row.number, self.space.base, point, outcome, None, drawn["latency_ms"]
-                )
+                self.trials[row.number] = Run(row.number, self.space.base, point, outcome, None, drawn["latency_ms"])
         self.confirmations: dict[tuple[int, int], Run] = {}
         for key, stored in self._facts.items():
             if key.startswith(_CONFIRMATION):
@@ -148,11 +144,9 @@ class Study:
         with replacing(STUDIES / name) as draft:
             draft.mkdir()
             storage = _storage(draft)
-            best = "maximize" if direction(definition["base"]["train.metric"]) > 0 else "minimize"
+            best = optuna_direction(definition["base"]["train.metric"])
             created = optuna.create_study(storage=storage, study_name="study", direction=best)
-            versions = {
-                package: version(package) for package in ("torch", "transformers", "ray", "optuna", "mlflow")
-            }
+            versions = {package: version(package) for package in ("torch", "transformers", "ray", "optuna", "mlflow")}
             facts = {"format_version": STUDY_FORMAT_VERSION, "id": uuid.uuid4().hex, "created": time.time()}
             for key, value in {
                 **facts,
@@ -180,9 +174,7 @@ class Study:
         return number
 
     def start(self, number: int, point: Point, latency_ms: float | None) -> Run:
-        self.storage.set_trial_user_attr(
-            self._rows[number], "drawn", {"point": point, "latency_ms": latency_ms}
-        )
+        self.storage.set_trial_user_attr(self._rows[number], "drawn", {"point": point, "latency_ms": latency_ms})
         self.trials[number] = Run(number, self.space.base, point, latency_ms=latency_ms)
         self.share_with_sampler(self.trials[number])
         return self.trials[number]
@@ -196,12 +188,8 @@ class Study:
                 and dimension.key not in known
                 and dimension.contains(trial.point[dimension.key])
             ):
-                internal = dimension.distribution.to_internal_repr(
-                    dimension.to_optuna(trial.point[dimension.key])
-                )
-                self.storage.set_trial_param(
-                    self._rows[trial.number], dimension.key, internal, dimension.distribution
-                )
+                internal = dimension.distribution.to_internal_repr(dimension.to_optuna(trial.point[dimension.key]))
+                self.storage.set_trial_param(self._rows[trial.number], dimension.key, internal, dimension.distribution)
 
     def finish(self, run: Run, steer_away: bool = False) -> None:
         """Record a run that has its outcome. `steer_away` marks a failure as the values' fault."""
@@ -212,8 +200,9 @@ class Study:
             return
         row = self._rows[run.number]
         self.storage.set_trial_user_attr(row, "outcome", asdict(run.outcome))
-        for step, value in progress_curve(run).items():
-            self.storage.set_trial_intermediate_value(row, step, value)
+        if run.state == "pruned":
+            # TPE ranks a pruned trial by how far it got, and then by its score there.
+            self.storage.set_trial_intermediate_value(row, *max(run.curve.items()))
         if steer_away:
             # TPE ignores failed rows, but avoids those that break a constraint.
             optuna.Trial(self.optuna, row).set_constraint("trainable", 1.0)

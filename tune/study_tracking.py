@@ -56,8 +56,6 @@ def tracking(study: Study) -> Iterator[StudyTracking]:
     try:
         yield tracked
     except BaseException as error:
-        tracked.end(
-            "interrupted" if isinstance(error, KeyboardInterrupt) else "failed", _SECONDS_WHEN_INTERRUPTED
-        )
+        tracked.end("interrupted" if isinstance(error, KeyboardInterrupt) else "failed", _SECONDS_WHEN_INTERRUPTED)
         raise
     tracked.end("complete" if study.conclusion() else "interrupted", _SECONDS_TO_CATCH_UP)

@@ -35,9 +35,7 @@ def by_rank(study: Study) -> list[Run]:
 def leaderboard(study: Study, most: int | None, conclusion: Conclusion | None) -> Grid:
     keys, trials = study.space.keys, by_rank(study)
     leader = study.trials[conclusion.winner] if conclusion else study.leader()
-    trials = [
-        t for rank, t in enumerate(trials) if most is None or rank < most or t.number == 0 or t is leader
-    ]
+    trials = [t for rank, t in enumerate(trials) if most is None or rank < most or t.number == 0 or t is leader]
     timed = study.settings.latency is not None
     rows = []
     for trial in trials:
@@ -48,31 +46,15 @@ def leaderboard(study: Study, most: int | None, conclusion: Conclusion | None) -
             trial.outcome.reason if trial.outcome else "",
         ]
         state = trial.state if trial.outcome else "unfinished"
-        facts = [
-            trial.number,
-            state,
-            score_text(trial.score),
-            *[trial.latency_ms] * timed,
-            f"{trial.seconds:.0f}",
-        ]
+        facts = [trial.number, state, score_text(trial.score), *[trial.latency_ms] * timed, f"{trial.seconds:.0f}"]
         rows.append([*facts, *point_cells(trial, keys), ", ".join(filter(None, notes))])
-    return [
-        "trial",
-        "state",
-        study.metric,
-        *["latency_ms"] * timed,
-        "seconds",
-        *column_titles(keys),
-        "",
-    ], rows
+    return ["trial", "state", study.metric, *["latency_ms"] * timed, "seconds", *column_titles(keys), ""], rows
 
 
 def latency_front(study: Study) -> list[Run]:
     """The complete trials that no other beats on both score and latency, fastest first."""
     front: list[Run] = []
-    timed = [
-        trial for trial in study.trials.values() if trial.state == "complete" and trial.latency_ms is not None
-    ]
+    timed = [trial for trial in study.trials.values() if trial.state == "complete" and trial.latency_ms is not None]
     for trial in sorted(timed, key=lambda trial: (trial.latency_ms, -trial.merit[0])):
         if not front or trial.merit[0] > front[-1].merit[0]:
             front.append(trial)
@@ -81,9 +63,7 @@ def latency_front(study: Study) -> list[Run]:
 
 def front_table(study: Study) -> Grid:
     keys = study.space.keys
-    rows = [
-        [t.number, t.latency_ms, score_text(t.score), *point_cells(t, keys)] for t in latency_front(study)
-    ]
+    rows = [[t.number, t.latency_ms, score_text(t.score), *point_cells(t, keys)] for t in latency_front(study)]
     return ["trial", "latency_ms", study.metric, *column_titles(keys)], rows
 
 
@@ -92,9 +72,7 @@ def confirmation_table(conclusion: Conclusion) -> Grid:
     for entry in conclusion.confirmed:
         scores = entry["scores"]
         spread = (
-            ["", ""]
-            if None in scores
-            else [score_text(statistics.fmean(scores)), score_text(statistics.stdev(scores))]
+            ["", ""] if None in scores else [score_text(statistics.fmean(scores)), score_text(statistics.stdev(scores))]
         )
         each = " ".join(score_text(score) or "failed" for score in scores)
         rows.append([f"{entry['trial']}" + " (base)" * (entry["trial"] == 0), *spread, each])
@@ -120,9 +98,7 @@ def verdict(study: Study, conclusion: Conclusion) -> str:
         return f"Base (trial 0) wins with {scored}: no other trial did better{where}."
     if conclusion.gain is None:
         return f"Trial {winner.number} wins with {scored}. Base failed, so the gain is unknown."
-    headline = (
-        f"Trial {winner.number} wins with {scored}, against {score_text(base.score)} for base (trial 0)."
-    )
+    headline = f"Trial {winner.number} wins with {scored}, against {score_text(base.score)} for base (trial 0)."
     if conclusion.interval is None:
         return f"{headline} The gain of {conclusion.gain:+.4f} is unconfirmed, and partly luck."
     low, high = conclusion.interval
@@ -169,9 +145,7 @@ def summary(study: Study, most: int | None = None) -> str:
         sections.append(f"Front of score against latency:\n{format_table(*front_table(study))}")
     if conclusion is None:
         offered = f" The best model so far is in {folder / 'model'}." if study.leader() else ""
-        return "\n\n".join(
-            [*sections, f"The study is not finished; its search command continues it.{offered}"]
-        )
+        return "\n\n".join([*sections, f"The study is not finished; its search command continues it.{offered}"])
     if conclusion.confirmed:
         sections.append(
             f"Confirmation, dev {study.metric} on fresh seeds:\n{format_table(*confirmation_table(conclusion))}"

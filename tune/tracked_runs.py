@@ -62,9 +62,7 @@ def curves(history: list[Evaluation], metric: str) -> list[tuple[str, float, int
         point
         for e in history
         for point in prefixed(
-            "curve",
-            {"train_loss": e.train_loss, "loss": e.metrics["loss"], metric: e.metrics[metric]},
-            e.step,
+            "curve", {"train_loss": e.train_loss, "loss": e.metrics["loss"], metric: e.metrics[metric]}, e.step
         )
     ]
 
@@ -97,9 +95,7 @@ def study_run(study: Study, state: str) -> TrackedRun:
         metrics += prefixed("test", conclusion.test, step)
         artifacts = [str(study.folder / name) for name in (REPORT, "best_config.yaml")]
     finished = None if state == "running" else ended
-    return TrackedRun(
-        PARENT, None, study.name, state, study.fact("created"), finished, {}, tags, metrics, artifacts
-    )
+    return TrackedRun(PARENT, None, study.name, state, study.fact("created"), finished, {}, tags, metrics, artifacts)
 
 
 def trial_run(study: Study, run: Run, is_winner: bool = False, unfinished: str = "running") -> TrackedRun:
@@ -122,15 +118,11 @@ def trial_run(study: Study, run: Run, is_winner: bool = False, unfinished: str =
         return TrackedRun(run.name, parent, name, unfinished, time.time(), None, params, tags)
     tags.update({key: value for key in ("reason", "device", "worker") if (value := getattr(outcome, key))})
     finals = {"score": run.score, "seconds": outcome.seconds, "latency_ms": run.latency_ms}
-    finals.update(
-        examples_per_second=outcome.examples_per_second, best_step=run.best.step if run.best else None
-    )
+    finals.update(examples_per_second=outcome.examples_per_second, best_step=run.best.step if run.best else None)
     metrics += [(key, value, 0) for key, value in finals.items() if value is not None]
     metrics += prefixed("dev", run.best.metrics if run.best else None) + curves(outcome.history, run.metric)
     started = outcome.recorded - outcome.seconds
-    return TrackedRun(
-        run.name, parent, name, run.state, started, outcome.recorded, as_params(settings), tags, metrics
-    )
+    return TrackedRun(run.name, parent, name, run.state, started, outcome.recorded, as_params(settings), tags, metrics)
 
 
 def retrain_record(study: Study, key: str) -> Path:

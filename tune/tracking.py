@@ -58,9 +58,7 @@ class Tracker:
 
     def __init__(self, study_id: str, experiment: str) -> None:
         self.study_id, self.experiment = study_id, experiment
-        self._default_store = (
-            None if os.environ.get("MLFLOW_TRACKING_URI") else Path(_DEFAULT_STORE).resolve()
-        )
+        self._default_store = None if os.environ.get("MLFLOW_TRACKING_URI") else Path(_DEFAULT_STORE).resolve()
         self.uri = os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{self._default_store}"
         self.last_error = ""
         self._pending: dict[str, TrackedRun] = {}
@@ -124,23 +122,15 @@ class Tracker:
             _create_default_store(self._default_store)
         self.client = MlflowClient(self.uri, self.uri)
         experiment = self.client.get_experiment_by_name(self.experiment)
-        self.experiment_id = (
-            experiment.experiment_id if experiment else self.client.create_experiment(self.experiment)
-        )
+        self.experiment_id = experiment.experiment_id if experiment else self.client.create_experiment(self.experiment)
         if experiment and experiment.lifecycle_stage != "active":
             self.client.restore_experiment(self.experiment_id)
         known, token = {}, None
         while True:
             query = f"tags.`{_STUDY}` = '{self.study_id}'"
-            page = self.client.search_runs(
-                [self.experiment_id], query, ViewType.ACTIVE_ONLY, page_token=token
-            )
+            page = self.client.search_runs([self.experiment_id], query, ViewType.ACTIVE_ONLY, page_token=token)
             for run in page:
-                known[run.data.tags[_KEY]] = (
-                    run.info.run_id,
-                    run.data.tags.get(_REVISION),
-                    set(run.data.params),
-                )
+                known[run.data.tags[_KEY]] = (run.info.run_id, run.data.tags.get(_REVISION), set(run.data.params))
             if not (token := page.token):
                 return known
 
@@ -165,15 +155,8 @@ class Tracker:
         client.log_batch(
             run_id,
             [Metric(name, value, ended, step) for name, value, step in run.metrics],
-            [
-                Param(key, value[:_MAX_VALUE_CHARACTERS])
-                for key, value in run.params.items()
-                if key not in logged
-            ],
-            [
-                RunTag(key, value[:_MAX_VALUE_CHARACTERS])
-                for key, value in {**run.tags, "state": run.state}.items()
-            ],
+            [Param(key, value[:_MAX_VALUE_CHARACTERS]) for key, value in run.params.items() if key not in logged],
+            [RunTag(key, value[:_MAX_VALUE_CHARACTERS]) for key, value in {**run.tags, "state": run.state}.items()],
         )
         for path in run.artifacts:
             client.log_artifact(run_id, path)

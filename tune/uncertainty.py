@@ -19,10 +19,7 @@ def _resampled_variance(statistic: Callable[[np.ndarray], float], rows: int) -> 
 def standard_error(outcomes: Outcomes, targets: np.ndarray, labels: Labels, metric: str) -> float:
     """Of one model's score, had other dev rows been drawn."""
     return (
-        _resampled_variance(
-            lambda rows: score(outcomes.take(rows), targets[rows], labels)[metric], len(targets)
-        )
-        ** 0.5
+        _resampled_variance(lambda rows: score(outcomes.take(rows), targets[rows], labels)[metric], len(targets)) ** 0.5
     )
 
 
@@ -36,10 +33,8 @@ def gain_interval(
     """
 
     def gains(rows: np.ndarray) -> np.ndarray:
-        scores = [
-            [score(run.take(rows), targets[rows], labels)[metric] for run in runs] for runs in (winner, base)
-        ]
-        return direction(metric) * np.subtract(*scores)
+        scores = [[score(run.take(rows), targets[rows], labels)[metric] for run in runs] for runs in (winner, base)]
+        return direction(metric) * (np.array(scores[0]) - scores[1])
 
     observed = gains(np.arange(len(targets)))
     from_seeds = observed.var(ddof=1) / len(observed)

@@ -12,6 +12,7 @@ from transformers import BertConfig
 from transformers.models.bert.modeling_bert import BertLayer
 
 from cls_core.config import GraphConfig
+from cls_core.dropout import use_cheap_dropout
 from cls_core.files import json_bytes
 from cls_core.graph.nodes import Nodes
 from cls_core.graph.structure import MAX_HOPS
@@ -49,10 +50,7 @@ class SparseLinear(nn.Module):
 
     def forward(self, batch: Batch, name: str) -> Tensor:
         columns, starts, values = (batch[f"{name}_{part}"] for part in ("columns", "starts", "values"))
-        return (
-            functional.embedding_bag(columns, self.weight, starts, mode="sum", per_sample_weights=values)
-            + self.bias
-        )
+        return functional.embedding_bag(columns, self.weight, starts, mode="sum", per_sample_weights=values) + self.bias
 
 
 @dataclass(frozen=True)
@@ -113,9 +111,7 @@ class GraphBert(Network):
         self.hop_embedding = nn.Embedding(MAX_HOPS + 1, size)
         self.norm = nn.LayerNorm(size, eps=architecture.layer_norm_eps)
         self.dropout = nn.Dropout(settings.dropout)
-        self.layers = nn.ModuleList(
-            BertLayer(architecture, layer_idx=index) for index in range(settings.layers)
-        )
+        self.layers = nn.ModuleList(BertLayer(architecture, layer_idx=index) for index in range(settings.layers))
         for module in self.modules():
             if isinstance(module, nn.Linear | nn.Embedding):
                 nn.init.normal_(module.weight, std=_INIT_STD)
@@ -125,6 +121,8 @@ class GraphBert(Network):
         self.state_residual = SparseLinear(schema.feature_count, size) if has_residual else None
         self.logit_residual = SparseLinear(schema.feature_count, outputs) if has_residual else None
         self.head = Head(size, outputs)
+        if config.train.fast:
+            use_cheap_dropout(self)
 
     def encode(self, inputs: Nodes) -> NodeExamples:
         return NodeExamples(inputs, self.config, np.array(self.schema.roles, dtype=np.int64))
@@ -146,14 +144,9 @@ class GraphBert(Network):
 
     def parameters_by_depth(self) -> list[list[nn.Parameter]]:
         inputs = [self.projection, self.role_embedding, self.rank_embedding, self.hop_embedding, self.norm]
-        groups: list[list[nn.Module | None]] = [
-            [*inputs, self.state_residual],
-            *([layer] for layer in self.layers),
-        ]
-        groups.append([self.head, self.logit_residual])
-        return [
-            [parameter for module in group if module for parameter in module.parameters()] for group in groups
-        ]
+        groups: list[list[nn.Module | None]] = [[layer] for layer in self.layers]
+        groups = [[*inputs, self.state_residual], *groups, [self.head, self.logit_residual]]
+        return [[parameter for module in group if module for parameter in module.parameters()] for group in groups]
 
     def attack_target(self, batch: Batch) -> tuple[nn.Parameter, slice]:
         return self.projection.weight, slice(None)

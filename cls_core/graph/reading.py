@@ -19,11 +19,7 @@ from cls_core.splitting import hold_out
 from cls_core.tables.reading import SUFFIXES, read_table
 from cls_core.tables.table import ReadOptions, Row, Table, column_key, is_empty, is_number
 
-_FILE_NAMES = {
-    "node": ("node", "nodes"),
-    "link": ("link", "links", "edge", "edges"),
-    "split": ("split", "splits"),
-}
+_FILE_NAMES = {"node": ("node", "nodes"), "link": ("link", "links", "edge", "edges"), "split": ("split", "splits")}
 _ID_NAMES = ("id", "node", "node_id")
 _LABEL_NAMES = ("label", "labels", "class", "category", "target", "y")
 _END_NAMES = (("source", "src", "from", "u"), ("target", "dst", "to", "v"))
@@ -35,9 +31,7 @@ def _open(folder: Path, kind: str, encoding: str | None) -> Table | None:
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder. A graph is a folder with the files node and link.")
     names = _FILE_NAMES[kind]
-    found = sorted(
-        p for p in folder.iterdir() if p.stem.lower() in names and p.suffix.lower() in ("", *SUFFIXES)
-    )
+    found = sorted(p for p in folder.iterdir() if p.stem.lower() in names and p.suffix.lower() in ("", *SUFFIXES))
     if len(found) > 1:
         raise InputError(f"{folder} has {listing([path.name for path in found])}. Keep one {kind} table.")
     if not found and kind != "split":
@@ -86,9 +80,7 @@ class GraphFiles:
         return np.array([index for index in chosen if not is_empty(self.label_cells[index])], dtype=np.int64)
 
     def cells(self, indices: np.ndarray) -> tuple[list[Any], Place]:
-        return [self.label_cells[index] for index in indices], lambda row: self.nodes.place(
-            self.lines[indices[row]]
-        )
+        return [self.label_cells[index] for index in indices], lambda row: self.nodes.place(self.lines[indices[row]])
 
     def split(self, indices: np.ndarray, labels: Labels) -> Split:
         return Split(Nodes(self.graph, indices), labels.encode(*self.cells(indices)))
@@ -109,9 +101,7 @@ def _read_edges(table: Table, index: dict[str, int]) -> sparse.csr_array:
             f"{table.source} has {table.width} column(s). Give two node ids a row, divided by a tab or comma."
         )
     columns = [_column(table, names, default) or 0 for default, names in enumerate(_END_NAMES)]
-    ends = array(
-        "i", (_index_of(cells[c], index, table, number) for number, cells in _rows(table) for c in columns)
-    )
+    ends = array("i", (_index_of(cells[c], index, table, number) for number, cells in _rows(table) for c in columns))
     pairs = np.frombuffer(ends, dtype=np.int32).reshape(-1, 2)
     pairs = pairs[pairs[:, 0] != pairs[:, 1]]
     directed = sparse.csr_array((np.ones(len(pairs), np.float32), tuple(pairs.T)), shape=(len(index),) * 2)
@@ -122,9 +112,7 @@ def _read_edges(table: Table, index: dict[str, int]) -> sparse.csr_array:
 
 def _read_splits(table: Table, index: dict[str, int]) -> dict[str, np.ndarray]:
     if table.width != 2:
-        raise InputError(
-            f"{table.source} has {table.width} column(s). Give a node id and train, val or test a row."
-        )
+        raise InputError(f"{table.source} has {table.width} column(s). Give a node id and train, val or test a row.")
     split_of_word = {word: split for split, words in SPLIT_NAMES.items() for word in words}
     id_column = _column(table, _ID_NAMES, 0) or 0
     assigned: dict[int, str] = {}
@@ -133,12 +121,9 @@ def _read_splits(table: Table, index: dict[str, int]) -> dict[str, np.ndarray]:
         if word not in split_of_word:
             raise InputError(f"{table.place(number)}: {word!r} is not a split. Write train, val or test.")
         if assigned.setdefault(node, split_of_word[word]) != split_of_word[word]:
-            raise InputError(
-                f"{table.place(number)}: the node {cells[id_column]!r} is in two splits. Keep one."
-            )
+            raise InputError(f"{table.place(number)}: the node {cells[id_column]!r} is in two splits. Keep one.")
     return {
-        split: np.array(sorted(n for n, s in assigned.items() if s == split), dtype=np.int64)
-        for split in SPLIT_NAMES
+        split: np.array(sorted(n for n, s in assigned.items() if s == split), dtype=np.int64) for split in SPLIT_NAMES
     }
 
 
@@ -151,7 +136,7 @@ def read_graph(folder: Path, encoding: str | None, feature_count: int | None = N
     columns = [column for column in range(table.width) if column not in (id_column, label_column)]
     if not columns or feature_count not in (None, len(columns)):
         raise InputError(
-            f"{table.source} has {len(columns)} feature column(s), and the model needs {feature_count or 'at least 1'}. "
+            f"{table.source} has {len(columns)} feature column(s), and it needs {feature_count or 'at least 1'}. "
             "A row is an id, the features and a label."
         )
     index: dict[str, int] = {}
@@ -173,14 +158,12 @@ def read_graph(folder: Path, encoding: str | None, feature_count: int | None = N
         raise InputError(f"{table.source} has no nodes. Add a row for each.")
     names = table.names and [column_key(table.names[column]) for column in columns]
     graph = Graph(list(index), sparse.vstack(blocks, format="csr"), _read_edges(edges, index), names)
-    return GraphFiles(graph, table, lines, label_cells, splits and _read_splits(splits, index))
+    return GraphFiles(graph, table, lines, label_cells, _read_splits(splits, index) if splits else None)
 
 
 def read_graph_dataset(data: GraphData) -> Dataset:
     if not data.path:
-        raise InputError(
-            "There is no data. Give --data FOLDER, or set data.path to a folder with node and link."
-        )
+        raise InputError("There is no data. Give --data FOLDER, or set data.path to a folder with node and link.")
     files = read_graph(Path(data.path), data.encoding)
     graph, source = files.graph, files.nodes.source
     notes = [
@@ -203,14 +186,7 @@ def read_graph_dataset(data: GraphData) -> Dataset:
         whole = splits["train"]
         train, dev = hold_out(range(len(whole)), whole.targets, labels.problem, data.dev_fraction, source)
         splits.update(train=whole.take(train), dev=whole.take(dev))
-        notes.append(
-            f"There are no val nodes, so {len(dev):,} of the {len(whole):,} training nodes are held out."
-        )
+        notes.append(f"There are no val nodes, so {len(dev):,} of the {len(whole):,} training nodes are held out.")
     return Dataset(
-        splits["train"],
-        splits["dev"],
-        splits.get("test"),
-        labels,
-        notes=tuple(notes),
-        dev_is_held_out=held_out,
+        splits["train"], splits["dev"], splits.get("test"), labels, notes=tuple(notes), dev_is_held_out=held_out
     )

@@ -1,5 +1,7 @@
 """What a node's position in the graph contributes: its most intimate nodes, their hops, and its role."""
 
+from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -57,10 +59,7 @@ def _push(
 
 
 def _top(scores: sparse.csr_array, sources: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
-    nodes, values = (
-        np.full((len(sources), k), -1, dtype=np.int32),
-        np.zeros((len(sources), k), dtype=np.float32),
-    )
+    nodes, values = (np.full((len(sources), k), -1, dtype=np.int32), np.zeros((len(sources), k), dtype=np.float32))
     for row, source in enumerate(sources):
         span = slice(*scores.indptr[row : row + 2])
         others, found = scores.indices[span], scores.data[span]
@@ -93,6 +92,28 @@ def _hops(
     return hops
 
 
+def _by_distance(adjacency: sparse.csr_array, source: int) -> Iterator[tuple[int, int]]:
+    """The other nodes of the source's component with their hops, nearest first."""
+    seen, queue = {source}, deque([(source, 0)])
+    while queue:
+        node, hop = queue.popleft()
+        for other in map(int, adjacency.indices[slice(*adjacency.indptr[node : node + 2])]):
+            if other not in seen:
+                seen.add(other)
+                queue.append((other, hop + 1))
+                yield other, min(hop + 1, MAX_HOPS)
+
+
+def _fill_up(contexts: Contexts, adjacency: sparse.csr_array) -> None:
+    """Along a path or behind a hub, scores fade below the tolerance before k nodes are found."""
+    for source in np.flatnonzero(contexts.nodes[:, -1] < 0).tolist():
+        nodes, hops = contexts.nodes[source], contexts.hops[source]
+        found = set(nodes[nodes >= 0].tolist())
+        nearest = (pair for pair in _by_distance(adjacency, source) if pair[0] not in found)
+        for place, pair in zip(range(len(found), len(nodes)), nearest, strict=False):
+            nodes[place], hops[place] = pair
+
+
 def find_contexts(adjacency: sparse.csr_array, k: int) -> Contexts:
     size = adjacency.shape[0]
     step = (1 - _RESTART) * normalised(adjacency)
@@ -101,13 +122,13 @@ def find_contexts(adjacency: sparse.csr_array, k: int) -> Contexts:
     for first in range(0, size, _BLOCK_NODES):
         sources = np.arange(first, min(first + _BLOCK_NODES, size), dtype=np.int32)
         rows = np.arange(len(sources) + 1, dtype=np.int32)
-        start = sparse.csr_array(
-            (np.ones(len(sources), np.float32), sources, rows), shape=(len(sources), size)
-        )
+        start = sparse.csr_array((np.ones(len(sources), np.float32), sources, rows), shape=(len(sources), size))
         scores, passed = _push(start, step, limits)
         nodes, values = _top(scores, sources, k)
         parts.append((nodes, values, _hops(start, passed, adjacency, nodes)))
-    return Contexts(*map(np.concatenate, zip(*parts, strict=True)))
+    contexts = Contexts(*map(np.concatenate, zip(*parts, strict=True)))
+    _fill_up(contexts, adjacency)
+    return contexts
 
 
 def _mix(values: np.ndarray) -> np.ndarray:

@@ -50,13 +50,9 @@ class GraphTask(Task[GraphConfig, GraphBert]):
         train = _nodes(dataset.train)
         graph = train.graph
         # Only roles that training meets get an embedding of their own; others would stay random.
-        met = np.concatenate(
-            [train.indices, graph.contexts(config.data.neighbours).nodes[train.indices].ravel()]
-        )
+        met = np.concatenate([train.indices, graph.contexts(config.data.neighbours).nodes[train.indices].ravel()])
         roles = np.unique(graph.roles(config.data.wl_rounds)[met[met >= 0]]).tolist()
-        network = GraphBert(
-            config, Schema(graph.features.shape[1], graph.feature_names, roles), dataset.labels.outputs
-        )
+        network = GraphBert(config, Schema(graph.features.shape[1], graph.feature_names, roles), dataset.labels.outputs)
         return Setup(network, network.encode(train), network.encode(_nodes(dataset.dev)))
 
     def restore(self, config: GraphConfig, labels: Labels, folder: Path) -> GraphBert:
@@ -75,21 +71,15 @@ class GraphTask(Task[GraphConfig, GraphBert]):
 
     def read_labelled(self, network: GraphBert, source: Source, labels: Labels) -> tuple[Split, list[str]]:
         files = _read_for(network, source.path, source.encoding)
-        test = files.labelled(files.splits["test"]) if files.splits else []
-        nodes = np.asarray(test) if len(test) else files.labelled()
+        test = files.labelled(files.splits["test"]) if files.splits else np.empty(0)
+        nodes = test if len(test) else files.labelled()
         if not len(nodes):
             raise InputError(f"{files.nodes.source} has no labels to score against. Use cls_core.predict.")
-        note = (
-            "Scoring the test nodes."
-            if len(test)
-            else "There are no test nodes, so all labelled nodes are scored."
-        )
+        note = "Scoring the test nodes." if len(test) else "There are no test nodes, so all labelled nodes are scored."
         return files.split(nodes, labels), [note]
 
     def as_inputs(self, network: GraphBert, values: Any, columns: Columns) -> Inputs:
         if not isinstance(values, str | Path):
-            raise InputError(
-                "A graph model predicts on a graph folder, not on texts. Give the folder's path."
-            )
+            raise InputError("A graph model predicts on a graph folder, not on texts. Give the folder's path.")
         graph = _read_for(network, values, None).graph
         return Nodes(graph, np.arange(len(graph.ids)))

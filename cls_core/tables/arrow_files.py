@@ -46,9 +46,7 @@ def _table(source: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) ->
                 yield from enumerate(zip(*columns, strict=True), start=number)
                 number += batch.num_rows
         except (pa.ArrowException, OSError) as error:
-            raise InputError(
-                f"{source} is damaged near row {number} ({first_line(error)}). Export it again."
-            ) from None
+            raise InputError(f"{source} is damaged near row {number} ({first_line(error)}). Export it again.") from None
 
     return Table(source, list(schema.names), len(schema.names), rows(), unit="row")
 
@@ -81,17 +79,13 @@ def read_hub_dataset(name: str) -> dict[str, Table]:
     try:
         import datasets
     except ImportError:
-        raise InputError(
-            f'hf://{name} needs the `hub` extra. In the clone, run: pip install ".[hub]"'
-        ) from None
+        raise InputError(f'hf://{name} needs the `hub` extra. In the clone, run: pip install ".[hub]"') from None
     repository, _, subset = name.partition(":")
     try:
         splits = datasets.load_dataset(repository, subset or None)
     except Exception as error:  # the library has no common base for its errors
         raise InputError(f"hf://{name} could not be loaded ({first_line(error)}). Check the name.") from None
     return {
-        str(split): _table(
-            f"hf://{name} ({split})", rows.features.arrow_schema, rows.data.to_batches(_BATCH_ROWS)
-        )
+        str(split): _table(f"hf://{name} ({split})", rows.features.arrow_schema, rows.data.to_batches(_BATCH_ROWS))
         for split, rows in splits.items()
     }

@@ -23,9 +23,7 @@ def _sample(path: Path) -> bytes:
 
 
 def encoding_of(path: Path) -> str:
-    match = from_bytes(
-        _sample(path), cp_isolation=_ENCODINGS, threshold=10, preemptive_behaviour=False
-    ).best()
+    match = from_bytes(_sample(path), cp_isolation=_ENCODINGS, threshold=10, preemptive_behaviour=False).best()
     if match is None:
         raise InputError(f"{path}: cannot tell the encoding. Save it as UTF-8, or set data.encoding.")
     return "utf_8_sig" if match.encoding == "utf_8" else match.encoding

@@ -33,9 +33,7 @@ def _record_pattern(separator: str, bare_quotes: bool) -> re.Pattern[str]:
 
 def _sample_records(lines: list[str], separator: str) -> list[list[str]]:
     try:
-        records = (
-            [line.split("\t") for line in lines] if separator == "\t" else list(_reader(lines, separator))
-        )
+        records = [line.split("\t") for line in lines] if separator == "\t" else list(_reader(lines, separator))
     except csv.Error:
         records = [line.split(separator) for line in lines]
     return [record for record in records if any(cell.strip() for cell in record)]

@@ -30,17 +30,14 @@ def _is_header(cells: Sequence[Any], below: Sequence[Sequence[Any]], options: Re
     if known >= min(2, len(cells)):
         return True
     columns = [
-        [str(row[index]).strip() for row in below if index < len(row) and not is_empty(row[index])]
-        for index in names
+        [str(row[index]).strip() for row in below if index < len(row) and not is_empty(row[index])] for index in names
     ]
     # A value that its column repeats is data, even if it is a word like `review`.
     if any(is_number(name) or name in column for name, column in zip(names.values(), columns, strict=True)):
         return False
     if known:
         return True
-    short = all(
-        len(name) <= _MAX_NAME_CHARACTERS and len(name.split()) <= _MAX_NAME_WORDS for name in names.values()
-    )
+    short = all(len(name) <= _MAX_NAME_CHARACTERS and len(name.split()) <= _MAX_NAME_WORDS for name in names.values())
     # An unknown word counts as a name only above numbers or above values that all repeat.
     stands_out = any(
         column and (all(map(is_number, column)) or min(Counter(column).values()) > 1) for column in columns

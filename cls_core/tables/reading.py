@@ -19,19 +19,7 @@ from cls_core.tables.table import ReadOptions, Row, Table
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 SUFFIXES = (".csv", ".tsv", ".txt", *_JSON_SUFFIXES, ".parquet", ".xlsx")
-_BINARY_SUFFIXES = (
-    ".xls",
-    ".ods",
-    ".numbers",
-    ".zip",
-    ".gz",
-    ".bz2",
-    ".xz",
-    ".pkl",
-    ".pickle",
-    ".feather",
-    ".pdf",
-)
+_BINARY_SUFFIXES = (".xls", ".ods", ".numbers", ".zip", ".gz", ".bz2", ".xz", ".pkl", ".pickle", ".feather", ".pdf")
 
 
 def _sheet_rows(path: Path, source: str) -> Iterator[Row]:
@@ -44,9 +32,7 @@ def _sheet_rows(path: Path, source: str) -> Iterator[Row]:
             sheets = [sheet for sheet in sheets if any(any(row) for row in sheet.values)]
             if len(sheets) > 1:
                 names = ", ".join(sheet.title for sheet in sheets)
-                raise InputError(
-                    f"{source} has several sheets with data ({names}). Save each as its own file."
-                )
+                raise InputError(f"{source} has several sheets with data ({names}). Save each as its own file.")
             for sheet in sheets:
                 # Some programs record a wrong size, and a sheet leaves out empty cells at a row's end.
                 sheet.reset_dimensions()
@@ -79,9 +65,7 @@ def read_table(path: Path, options: ReadOptions, source: str | None = None) -> T
         return arrow_files.read_parquet(path, source)
     if suffix == ".xlsx":
         return table_from_grid(source, _sheet_rows(path, source), options, unit="row")
-    if suffix in _JSON_SUFFIXES or (
-        suffix not in (".csv", ".tsv") and _starts_like_json(path, options.encoding)
-    ):
+    if suffix in _JSON_SUFFIXES or (suffix not in (".csv", ".tsv") and _starts_like_json(path, options.encoding)):
         return read_json(path, source, options)
     return read_delimited(path, source, options)
 

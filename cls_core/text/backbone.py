@@ -55,9 +55,7 @@ class Backbone:
 
     @property
     def is_verified(self) -> bool:
-        return self.architecture.model_type in VERIFIED_FAMILIES and not getattr(
-            self.architecture, "is_decoder", False
-        )
+        return self.architecture.model_type in VERIFIED_FAMILIES and not getattr(self.architecture, "is_decoder", False)
 
     @property
     def first_position(self) -> int:
@@ -164,9 +162,7 @@ class Backbone:
         layers = layer_list(encoder)
         if layers is None:
             if settings.layers and settings.pretrained:
-                raise InputError(
-                    f"model.layers: {self.name} shares its weights between layers. Remove the key."
-                )
+                raise InputError(f"model.layers: {self.name} shares its weights between layers. Remove the key.")
             return
         chosen = [layers[index] for index in kept]
         del layers[:]
@@ -187,9 +183,7 @@ def read_backbone(name: str) -> Backbone:
         architecture = AutoConfig.from_pretrained(name, trust_remote_code=False)
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     if architecture.is_encoder_decoder or tokenizer.pad_token_id is None or tokenizer.cls_token_id is None:
-        raise InputError(
-            f"model.name: {name} is not a BERT-family encoder. Try google-bert/bert-base-uncased."
-        )
+        raise InputError(f"model.name: {name} is not a BERT-family encoder. Try google-bert/bert-base-uncased.")
     if not len(tokenizer.all_special_ids) < len(tokenizer) <= architecture.vocab_size:
         raise InputError(
             f"model.name: {name} has {architecture.vocab_size:,} embeddings but a tokenizer of {len(tokenizer):,} "

@@ -10,11 +10,12 @@ import torch
 from cls_core.task import Batch
 from cls_core.text.encoding import Cutter, Template, Tokens
 
-# Widths come in steps, since the CPU's matrix kernels are compiled once for each shape.
+# Half-precision matrix kernels are compiled once for each shape, so their widths come in steps.
 _WIDTH_STEP = 16
-_WIDTHS_TRIED = 4
+# With more segments than this the last row's gap hardly counts, and a finer search is not repaid.
+_FEW_SEGMENTS = 128
 # A row this wide spends about as long in attention as in everything else.
-_ATTENTION_PARITY_WIDTH = 400
+_ATTENTION_PARITY_WIDTH = {"half": 400, "full": 1000}
 
 
 def _best_fit(lengths: Sequence[int], width: int) -> tuple[int, list[int]]:
@@ -33,14 +34,16 @@ def _best_fit(lengths: Sequence[int], width: int) -> tuple[int, list[int]]:
     return rows, starts
 
 
-def pack(lengths: Sequence[int]) -> tuple[int, int, list[int]]:
+def pack(lengths: Sequence[int], half_precision: bool) -> tuple[int, int, list[int]]:
     """Rows, width and flat start positions of the cheapest of a few packings."""
-    narrowest = -(-max(lengths) // _WIDTH_STEP) * _WIDTH_STEP
+    step, tries = (_WIDTH_STEP, 4) if half_precision or len(lengths) > _FEW_SEGMENTS else (1, 32)
+    narrowest = -(-max(lengths) // step) * step
+    parity = _ATTENTION_PARITY_WIDTH["half" if half_precision else "full"]
     packings = []
-    for width in range(narrowest, narrowest + _WIDTHS_TRIED * _WIDTH_STEP, _WIDTH_STEP):
+    for width in range(narrowest, narrowest + tries * step, step):
         rows, starts = _best_fit(lengths, width)
         packings.append((rows, width, starts))
-    return min(packings, key=lambda packing: packing[0] * packing[1] * (packing[1] + _ATTENTION_PARITY_WIDTH))
+    return min(packings, key=lambda packing: packing[0] * packing[1] * (packing[1] + parity))
 
 
 def _members(starts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -57,6 +60,7 @@ class TextExamples:
     cutter: Cutter
     pad_id: int
     packed: bool
+    half_precision: bool
 
     @cached_property
     def sizes(self) -> np.ndarray:
@@ -68,7 +72,7 @@ class TextExamples:
         ids = [self.template.ids(segment) for segment in segments]
         lengths = np.array([len(segment) for segment in ids])
         if self.packed:
-            rows, width, starts = pack(lengths.tolist())
+            rows, width, starts = pack(lengths.tolist(), self.half_precision)
         else:
             rows, width = len(ids), int(lengths.max())
             starts = list(range(0, rows * width, width))
@@ -90,9 +94,7 @@ class TextExamples:
         }
         arrays["vocabulary"] = np.unique(arrays["input_ids"])
         if len(self.tokens) == 2:
-            arrays["token_types"] = grid(
-                np.concatenate([self.template.types(segment) for segment in segments])
-            )
+            arrays["token_types"] = grid(np.concatenate([self.template.types(segment) for segment in segments]))
         if len(segments) > len(by_example):
             counts = np.array([len(example) for example in by_example])
             arrays["chunk_index"], arrays["chunk_mask"] = _members(counts.cumsum() - counts, counts)

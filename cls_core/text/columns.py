@@ -11,19 +11,7 @@ from cls_core.tables.table import Table, column_key, is_empty, is_number
 # A name of an earlier tier wins; two names of one tier are ambiguous.
 _LABEL_NAMES = (
     {"label", "labels", "gold_label", "标签"},
-    {
-        "category",
-        "categories",
-        "class",
-        "intent",
-        "intents",
-        "target",
-        "sentiment",
-        "topic",
-        "tag",
-        "tags",
-        "y",
-    }
+    {"category", "categories", "class", "intent", "intents", "target", "sentiment", "topic", "tag", "tags", "y"}
     | {"score", "rating", "is_duplicate", "类别"},
 )
 _TEXT_NAMES = (
@@ -102,9 +90,7 @@ class _Profile:
 
     def is_prose(self, index: int) -> bool:
         """Words with spaces or in a script without them, which an id has not."""
-        return self.is_words(index) and any(
-            " " in str(v).strip() or not str(v).isascii() for v in self.values[index]
-        )
+        return self.is_words(index) and any(" " in str(v).strip() or not str(v).isascii() for v in self.values[index])
 
 
 def _guess_label(table: Table, profile: _Profile, text: Sequence[int]) -> int | None:
@@ -143,11 +129,7 @@ def training_columns(table: Table, chosen: Columns) -> Columns:
     profile = _Profile(table)
     text: list[int] | None = [_require(table, column, "data.text") for column in chosen.text]
     assert text is not None
-    label = (
-        _guess_label(table, profile, text)
-        if chosen.label is None
-        else _require(table, chosen.label, "data.label")
-    )
+    label = _guess_label(table, profile, text) if chosen.label is None else _require(table, chosen.label, "data.label")
     text = text or _guess_text(table, profile, label)
     if text is None or label is None:
         missing = [name for name, found in (("text", text), ("label", label)) if found is None]
@@ -164,9 +146,7 @@ def training_columns(table: Table, chosen: Columns) -> Columns:
 def locate_columns(table: Table, trained_on: Columns, chosen: Columns) -> tuple[list[int], int | None]:
     """Where another file has the texts and, if it has them, the labels."""
     count = len(trained_on.text)
-    known = [
-        _position(table, column) for column in (*trained_on.text, trained_on.label) if column is not None
-    ]
+    known = [_position(table, column) for column in (*trained_on.text, trained_on.label) if column is not None]
     # Positions carry over only to a file that is laid out like the training file.
     by_position = isinstance(trained_on.label, int)
     if by_position and (None in known or (table.names and _by_name(table, _TEXT_NAMES, []))):

@@ -63,10 +63,7 @@ class Template:
         example = tokenizer(*["a"] * columns, return_special_tokens_mask=True, return_token_type_ids=True)
         ids, types = np.array(example["input_ids"]), np.array(example["token_type_ids"])
         spans = np.flatnonzero(np.array(example["special_tokens_mask"]) == 0).reshape(columns, -1)
-        gaps = [
-            slice(start, end)
-            for start, end in zip([0, *(spans[:, -1] + 1)], [*spans[:, 0], None], strict=True)
-        ]
+        gaps = [slice(start, end) for start, end in zip([0, *(spans[:, -1] + 1)], [*spans[:, 0], None], strict=True)]
         return cls([ids[gap] for gap in gaps], [types[gap] for gap in gaps], types[spans[:, 0]].tolist())
 
     @property
@@ -78,9 +75,7 @@ class Template:
 
     def types(self, parts: Sequence[np.ndarray]) -> np.ndarray:
         filled = [np.full(len(part), kind) for part, kind in zip(parts, self.text_types, strict=True)]
-        return np.concatenate(
-            [*chain(*zip(self.special_types, filled, strict=False)), self.special_types[-1]]
-        )
+        return np.concatenate([*chain(*zip(self.special_types, filled, strict=False)), self.special_types[-1]])
 
 
 @dataclass(frozen=True)

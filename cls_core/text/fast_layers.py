@@ -1,53 +1,15 @@
-"""Cheaper stand-ins for dropout, attention and the embedding table. The encoder's own modules call them."""
+"""Cheaper stand-ins for attention and the embedding table. The encoder's own modules call them."""
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers import AttentionInterface
 
+from cls_core.dropout import cheap_dropout, use_cheap_dropout
+
 _ATTENTION_NAME = "clstune_packed"
-_LEVELS = 2**16
-
-
-def cheap_dropout(values: Tensor, rate: float) -> Tensor:
-    """Torch's CPU dropout draws a double per value. Sixteen bits are plenty, and many times faster."""
-    if values.device.type != "cpu":
-        return functional.dropout(values, rate)
-    dropped = min(round(rate * _LEVELS), _LEVELS - 1)
-    # Seeded from torch's generator, which so remains the only random state.
-    generator = np.random.SFC64(int(torch.randint(2**62, ())))
-    bits = generator.random_raw(-(-values.numel() // 4)).view(np.uint16)[: values.numel()]
-    keep = torch.from_numpy((bits >= dropped).view(np.uint8)).view(values.shape)
-    return _Mask.apply(values, keep, _LEVELS / (_LEVELS - dropped))
-
-
-def _masked(values: Tensor, keep: Tensor, scale: float) -> Tensor:
-    mask = keep.to(values.dtype)
-    # One pass, with the scale in fp32: bf16 would round 1 / 0.9 to 1.109.
-    return torch.addcmul(values.new_zeros(()), values, mask, value=scale, out=mask)
-
-
-class _Mask(torch.autograd.Function):
-    """Multiplies by a mask that is kept as bytes until the backward pass."""
-
-    @staticmethod
-    def forward(context: Any, values: Tensor, keep: Tensor, scale: float) -> Tensor:
-        context.save_for_backward(keep)
-        context.scale = scale
-        return _masked(values, keep, scale)
-
-    @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
-        (keep,), (gradient,) = context.saved_tensors, gradients
-        return _masked(gradient, keep, context.scale), None, None
-
-
-class CheapDropout(nn.Dropout):
-    def forward(self, input: Tensor) -> Tensor:
-        return cheap_dropout(input, self.p) if self.training and self.p else input
 
 
 def _attention(
@@ -65,9 +27,7 @@ def _attention(
         scores = (query * scaling) @ key.transpose(2, 3)
         output = cheap_dropout(scores.add_(attention_mask).softmax(dim=-1), dropout) @ value
     else:
-        output = functional.scaled_dot_product_attention(
-            query, key, value, attention_mask, dropout, scale=scaling
-        )
+        output = functional.scaled_dot_product_attention(query, key, value, attention_mask, dropout, scale=scaling)
     return output.transpose(1, 2), None
 
 
@@ -84,10 +44,7 @@ def use_fast_layers(encoder: Any) -> None:
         # Autocast would carry the residual in fp32 and cast it for every product. Where each layer ends in
         # a norm, rounding cannot build up, so it stays in the lower precision throughout.
         encoder.embeddings.register_forward_hook(_to_autocast_dtype)
-    for parent in list(encoder.modules()):
-        for name, child in parent.named_children():
-            if type(child) is nn.Dropout:
-                setattr(parent, name, CheapDropout(child.p))
+    use_cheap_dropout(encoder)
 
 
 def block_masks(owners: Tensor, architecture: Any) -> Tensor | dict[str, Tensor]:

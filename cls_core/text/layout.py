@@ -16,9 +16,7 @@ from cls_core.tables.reading import SUFFIXES, read_table
 from cls_core.tables.table import ReadOptions, Table
 
 _CLASS_FILES = ("class.txt", "classes.txt")
-_NOT_DATA = re.compile(
-    r"[.~].*|(readme|licen[sc]e|class|classes|dataset_dict|dataset_infos?)\..*", re.IGNORECASE
-)
+_NOT_DATA = re.compile(r"[.~].*|(readme|licen[sc]e|class|classes|dataset_dict|dataset_infos?)\..*", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -63,9 +61,7 @@ def _find_in_folder(folder: Path) -> dict[str, Path]:
 
 
 def _class_names(train: Path, encoding: str | None) -> list[str]:
-    folders = (
-        [train.parent, train.parent.parent] if train.parent.name in ("data", "train") else [train.parent]
-    )
+    folders = [train.parent, train.parent.parent] if train.parent.name in ("data", "train") else [train.parent]
     for path in (folder / name for folder in folders for name in _CLASS_FILES):
         if path.is_file():
             with open_text(path, encoding) as text:
@@ -78,9 +74,7 @@ def _class_names(train: Path, encoding: str | None) -> list[str]:
 
 def _hub_layout(name: str) -> dict[str, Callable[[], Table]]:
     tables = read_hub_dataset(name)
-    found = {
-        split: next((key for key in names if key in tables), None) for split, names in SPLIT_NAMES.items()
-    }
+    found = {split: next((key for key in names if key in tables), None) for split, names in SPLIT_NAMES.items()}
     if not found["train"]:
         raise InputError(f"{HUB_PREFIX}{name} has no train split (found: {listing(list(tables))}).")
     return {split: partial(tables.__getitem__, key) for split, key in found.items() if key}
@@ -95,13 +89,9 @@ def find_layout(data: TextData, options: ReadOptions) -> Layout:
         path = Path(data.path)
         files = _find_in_folder(path) if path.is_dir() and not is_saved_dataset(path) else {"train": path}
     elif not data.train:
-        raise InputError(
-            "There is no data. Give --data PATH, or set data.path to a file or a folder of splits."
-        )
+        raise InputError("There is no data. Give --data PATH, or set data.path to a file or a folder of splits.")
     files.update({split: Path(name) for split in SPLIT_NAMES if (name := getattr(data, split))})
     if len(set(files.values())) < len(files):
-        raise InputError(
-            f"One file is given for two splits ({listing(list(files.values()))}). Give each its own."
-        )
+        raise InputError(f"One file is given for two splits ({listing(list(files.values()))}). Give each its own.")
     splits.update({split: partial(read_table, path, options) for split, path in files.items()})
     return Layout(splits, _class_names(files["train"], data.encoding) if "train" in files else [])

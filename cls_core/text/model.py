@@ -54,7 +54,8 @@ class TextClassifier(Network):
         tokenizer = self.backbone.tokenizer
         template = Template.of(tokenizer, len(tokens))
         cutter = make_cutter(self.config, self.backbone, template)
-        return TextExamples(tokens, template, cutter, tokenizer.pad_token_id, self.packed)
+        half_precision = self.config.train.precision in ("bf16", "fp16")
+        return TextExamples(tokens, template, cutter, tokenizer.pad_token_id, self.packed, half_precision)
 
     def encode(self, inputs: Texts) -> TextExamples:
         return self.examples(tokenize(self.backbone.tokenizer, inputs))

@@ -44,9 +44,7 @@ def _gather(table: Table, rows: Iterable[Row], text: Sequence[int], label: int |
             raise InputError(f"{table.place(number)}: {error}.") from None
         cell = None if label is None else cells[label]
         if isinstance(cell, dict):
-            raise InputError(
-                f"{table.place(number)}: a label cannot be an object. Give a word, number or list."
-            )
+            raise InputError(f"{table.place(number)}: a label cannot be an object. Give a word, number or list.")
         found.numbers.append(number)
         found.cells.append(cell)
     return found
@@ -76,9 +74,7 @@ def _usable(rows: _Rows, problem: Problem, notes: list[str]) -> _Rows:
         for what, numbers in skipped.items()
         if numbers
     ]
-    return _Rows(
-        rows.table, [rows.numbers[i] for i in kept], rows.texts.take(kept), [rows.cells[i] for i in kept]
-    )
+    return _Rows(rows.table, [rows.numbers[i] for i in kept], rows.texts.take(kept), [rows.cells[i] for i in kept])
 
 
 def _is_unlabelled(rows: _Rows, labels: Labels) -> bool:
@@ -88,9 +84,7 @@ def _is_unlabelled(rows: _Rows, labels: Labels) -> bool:
 
 
 def _overlap_note(train_keys: set[str], rows: _Rows) -> list[str]:
-    shared = [
-        number for number, key in zip(rows.numbers, rows.texts.keys(), strict=True) if key in train_keys
-    ]
+    shared = [number for number, key in zip(rows.numbers, rows.texts.keys(), strict=True) if key in train_keys]
     note = (
         f"{rows.table.source}: {len(shared):,} of {len(rows.numbers):,} texts are also in the training data "
         f"({rows.table.unit} {listing(shared)}), which flatters the score on this file."
@@ -107,9 +101,7 @@ def read_text_dataset(data: TextData) -> Dataset:
     rows = _read_rows(table, columns, columns)
     problem = data.problem or infer_problem(rows.cells, table.source)
     rows = _usable(rows, problem, notes)
-    labels = learn_labels(
-        rows.cells, problem, table.source, rows.place, data.label_separator, layout.class_names
-    )
+    labels = learn_labels(rows.cells, problem, table.source, rows.place, data.label_separator, layout.class_names)
     splits = {"train": rows.encode(labels)}
     keys = rows.texts.keys()
 
@@ -130,12 +122,8 @@ def read_text_dataset(data: TextData) -> Dataset:
         whole = splits["train"]
         train, dev = hold_out(keys, whole.targets, problem, data.dev_fraction, table.source)
         splits.update(train=whole.take(train), dev=whole.take(dev))
-        notes.append(
-            f"There is no dev file, so {len(dev):,} of the {len(whole):,} training rows are held out."
-        )
-    return Dataset(
-        splits["train"], splits["dev"], splits.get("test"), labels, columns, tuple(notes), held_out
-    )
+        notes.append(f"There is no dev file, so {len(dev):,} of the {len(whole):,} training rows are held out.")
+    return Dataset(splits["train"], splits["dev"], splits.get("test"), labels, columns, tuple(notes), held_out)
 
 
 def _options(source: Source, plain_lines: bool) -> ReadOptions:

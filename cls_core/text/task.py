@@ -65,9 +65,7 @@ def _check_vocabulary(backbone: Backbone, dataset: Dataset) -> None:
     counts, unknown = _encoded(backbone, dataset).token_counts, backbone.tokenizer.unk_token_id
     share = counts[unknown] / counts.sum() if unknown is not None and unknown < len(counts) else 0.0
     if share > _MAX_UNKNOWN_SHARE:
-        sample = "".join(
-            dataset.train.inputs.describe(row)[:200] for row in range(min(200, len(dataset.train)))
-        )
+        sample = "".join(dataset.train.inputs.describe(row)[:200] for row in range(min(200, len(dataset.train))))
         is_chinese = len(_CHINESE.findall(sample)) > len(sample) / 4
         fitting = "google-bert/bert-base-chinese" if is_chinese else "FacebookAI/xlm-roberta-base"
         raise InputError(
@@ -136,17 +134,13 @@ class TextTask(Task[TextConfig, TextClassifier]):
             used = [
                 np.flatnonzero(encoded.token_counts),
                 *encoded.template.specials,
-                [backbone.tokenizer.pad_token_id],
+                np.array([backbone.tokenizer.pad_token_id]),
             ]
             network.train_only_rows(np.unique(np.concatenate(used)).astype(np.int64))
-        seeded = not config.model.pretrained or (
-            config.model.pooling == "pooler" and not network.pooling_is_pretrained
-        )
+        seeded = not config.model.pretrained or (config.model.pooling == "pooler" and not network.pooling_is_pretrained)
         settings = self.simplify(config, dataset).effective()
         key = (backbone, network.packed, str([settings.get(name) for name in config.shape_keys]))
-        return Setup(
-            network, network.examples(encoded.train), network.examples(encoded.dev), None if seeded else key
-        )
+        return Setup(network, network.examples(encoded.train), network.examples(encoded.dev), None if seeded else key)
 
     def restore(self, config: TextConfig, labels: Labels, folder: Path) -> TextClassifier:
         if not (folder / ENCODER_FOLDER).is_dir():
@@ -156,9 +150,7 @@ class TextTask(Task[TextConfig, TextClassifier]):
     def read_inputs(self, network: TextClassifier, source: Source, block_rows: int) -> Iterator[Inputs]:
         return read_texts(source, block_rows)
 
-    def read_labelled(
-        self, network: TextClassifier, source: Source, labels: Labels
-    ) -> tuple[Split, list[str]]:
+    def read_labelled(self, network: TextClassifier, source: Source, labels: Labels) -> tuple[Split, list[str]]:
         return read_labelled_texts(source, labels)
 
     def as_inputs(self, network: TextClassifier, values: Any, columns: Columns) -> Inputs:

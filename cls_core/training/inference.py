@@ -35,7 +35,5 @@ def infer(
     groups = list(_like_sized(examples.sizes[rows], _BATCH_TOKENS[runtime.device.type]))
     network.eval()
     with torch.no_grad(), runtime.autocast():
-        parts = [
-            (output or network)(to_device(examples.batch(rows[group]), runtime.device)) for group in groups
-        ]
+        parts = [(output or network)(to_device(examples.batch(rows[group]), runtime.device)) for group in groups]
     return torch.cat(parts).float().cpu().numpy()[np.argsort(np.concatenate(groups))]

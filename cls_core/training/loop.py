@@ -56,6 +56,7 @@ class Trainer:
         self._order: tuple[int, np.ndarray] | None = None
         with self.runtime.active():
             self._build()
+        self.ready_at = time.time()
 
     def _build(self) -> None:
         self.runtime.seed(self.settings.seed)
@@ -108,10 +109,7 @@ class Trainer:
 
     def _is_evaluation_due(self) -> bool:
         per_epoch, steps = self.settings.evals_per_epoch, self.steps_per_epoch
-        return (
-            self.step >= self.last_step
-            or self.step * per_epoch // steps > (self.step - 1) * per_epoch // steps
-        )
+        return self.step >= self.last_step or self.step * per_epoch // steps > (self.step - 1) * per_epoch // steps
 
     def _require_finite(self, value: float) -> float:
         if not math.isfinite(value):

@@ -53,7 +53,5 @@ class ShrinkingRun:
             rows = len(self.dataset.train) + self.config.data.fold_dev * len(self.dataset.dev)
             smaller = with_smaller_batches(self.config, rows)
             if smaller is None:
-                raise OutOfMemory(
-                    f"Out of memory at one example a pass ({cause}). Use a smaller model or input."
-                )
+                raise OutOfMemory(f"Out of memory at one example a pass ({cause}). Use a smaller model or input.")
             self.config = smaller

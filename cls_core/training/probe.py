@@ -30,9 +30,7 @@ def _fit(features: Tensor, targets: Tensor, loss: Loss) -> dict[str, Tensor]:
     weight = features.new_zeros(outputs, features.shape[1], requires_grad=True)
     bias = features.new_zeros(outputs, requires_grad=True)
     per_label = outputs if problem == "multi_label" else 1
-    optimizer = torch.optim.LBFGS(
-        [weight, bias], max_iter=_ITERATIONS, history_size=10, line_search_fn="strong_wolfe"
-    )
+    optimizer = torch.optim.LBFGS([weight, bias], max_iter=_ITERATIONS, history_size=10, line_search_fn="strong_wolfe")
 
     def objective() -> Tensor:
         optimizer.zero_grad()

@@ -67,9 +67,7 @@ def _claim(out: Path, request: dict[str, Any]) -> Iterator[None]:
         lock = FileLock(out / _LOCK)
         lock.acquire(timeout=0)
     except Timeout:
-        raise InputError(
-            f"Another training is writing to {out}. Wait for it, or choose another --out."
-        ) from None
+        raise InputError(f"Another training is writing to {out}. Wait for it, or choose another --out.") from None
     except OSError as error:
         raise InputError(f"Cannot write to {out} ({error.strerror}). Choose another --out.") from None
     try:
@@ -92,9 +90,7 @@ def _save_checkpoint(run: ShrinkingRun, path: Path) -> None:
         with replacing(path) as draft:
             torch.save({"config": trainer.config.flat(), "trainer": trainer.state_dict()}, draft)
     except RuntimeError as error:
-        raise WorkFailed(
-            f"Could not write {path} ({first_line(error)}). Free disk space and run it again."
-        ) from None
+        raise WorkFailed(f"Could not write {path} ({first_line(error)}). Free disk space and run it again.") from None
 
 
 def _start_or_resume(config: RunConfig, dataset: Dataset, path: Path, console: Console) -> ShrinkingRun:

@@ -1,0 +1,127 @@
+"""How time, memory and disk grow with rows, nodes and trials: `python -m benchmarks.scale rows graph trials`."""
+
+import argparse
+import statistics
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.generated_graph import write_graph
+from benchmarks.harness import ROOT, Figure, isolated, report
+from cls_core.config_file import load_config
+
+
+def _write_rows(path: Path, count: int) -> None:
+    words = np.array((ROOT / "search_spaces/samples/tickets/train.csv").read_text().replace('"', "").split())
+    words = np.char.replace(words, ",", "")
+    random = np.random.default_rng(0)
+    with path.open("w") as file:
+        file.write("text,label\n")
+        for row in range(count):
+            file.write(f"{' '.join(words[random.integers(len(words), size=10)])},class {row % 20}\n")
+
+
+def prepare(data: str, task: str) -> dict[str, Any]:
+    """Everything before training: reading, checking, splitting, and tokenizing or finding contexts."""
+    from cls_core.task import prepare_dataset, read_dataset, task_for
+    from cls_core.text.backbone import load_backbone
+
+    config = load_config(None, {"task": task}, data)
+    # Imports and the tokenizer cost the same at any size, and would flatter the ratio.
+    task_for(config)
+    if task == "text":
+        load_backbone(config.model.name).build_encoder(config.model)
+    started = time.perf_counter()
+    prepare_dataset(read_dataset(config), [config])
+    return {"seconds": time.perf_counter() - started}
+
+
+def _growth(task: str, write: Any, small: int, most_times: float, most_mb: float) -> Iterator[Figure]:
+    found = []
+    for size in (small, 10 * small):
+        with tempfile.TemporaryDirectory() as folder:
+            write(path := Path(folder) / ("rows.csv" if task == "text" else "graph"), size)
+            found.append(isolated(prepare, data=str(path), task=task))
+    first, second = (result["seconds"] for result in found)
+    name = f"Preparing {10 * small:,} {'rows' if task == 'text' else 'nodes'}"
+    yield Figure(f"{name}, over a tenth", second / first, f"{second:.1f} against {first:.1f} s", at_most=most_times)
+    yield Figure(f"{name}, peak MB", found[1]["peak_mb"], at_most=most_mb)
+
+
+def rows() -> Iterator[Figure]:
+    return _growth("text", _write_rows, 100_000, 12, 2000)
+
+
+def graph() -> Iterator[Figure]:
+    return _growth("graph", write_graph, 20_000, 15, 4000)
+
+
+def _disk_mb(folder: Path) -> float:
+    sizes = {}
+    for path in folder.rglob("*"):
+        with suppress(FileNotFoundError):
+            sizes[path.stat().st_ino] = path.stat().st_size
+    return sum(sizes.values()) / 1e6
+
+
+def many_trials(count: int) -> dict[str, Any]:
+    import psutil
+
+    from tests.tiny import write_encoder, write_texts
+    from tune.search import search
+
+    write_encoder(Path("encoder"))
+    write_texts(Path("data"))
+    Path("space.yaml").write_text(
+        "base: {data: {path: data}, model: {name: ./encoder}, train: {epochs: 2}}\n"
+        "space: {train.lr: {low: 1e-4, high: 1e-1, log: true}, model.dropout: {low: 0, high: 0.5}}\n"
+        "search: {confirm: false}\n"
+    )
+    samples, driver = [], psutil.Process()
+
+    def watch() -> None:
+        while True:
+            with suppress(psutil.Error, ValueError, OSError):
+                workers = [p for p in driver.children(recursive=True) if p.name().startswith("ray::Training")]
+                memory = max(worker.memory_info().rss for worker in workers) / 1e6
+                samples.append((time.time(), sum(driver.cpu_times()[:2]), memory, _disk_mb(Path("mlruns"))))
+            time.sleep(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+    ends = sorted(trial.outcome.recorded for trial in search("space.yaml", trials=count).trials)
+    clock, cpu, memory, disk = np.array(samples).T
+
+    def during(first: int, last: int) -> dict[str, float]:
+        inside = (clock >= ends[first]) & (clock <= ends[last])
+        return {
+            "driver CPU seconds a trial": np.diff(np.interp([ends[first], ends[last]], clock, cpu))[0] / (last - first),
+            "wall seconds a trial": (ends[last] - ends[first]) / (last - first),
+            "worker MB": statistics.median(memory[inside]),
+        }
+
+    return {"early": during(count // 10, 3 * count // 10), "late": during(4 * count // 5, count - 1), "disk": max(disk)}
+
+
+def trials() -> Iterator[Figure]:
+    found = isolated(many_trials, count=500)
+    for name, early in found["early"].items():
+        late = found["late"][name]
+        limit = 1.1 if name == "worker MB" else 1.5
+        yield Figure(
+            f"Trials 400-500 over 50-150: {name}", late / early, f"{late:.3g} against {early:.3g}", None, limit
+        )
+    yield Figure("Most MB on disk during 500 trials", found["disk"], at_most=20)
+
+
+PARTS = {part.__name__: part for part in (rows, graph, trials)}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.scale", description=__doc__)
+    parser.add_argument("parts", nargs="+", choices=PARTS)
+    report(figure for name in parser.parse_args().parts for figure in PARTS[name]())

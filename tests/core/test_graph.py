@@ -1,0 +1,139 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import sparse
+from scipy.sparse.csgraph import shortest_path
+
+import cls_core
+from cls_core.config_file import load_config
+from cls_core.errors import InputError
+from cls_core.graph import nodes
+from cls_core.graph.structure import MAX_HOPS, find_contexts, find_roles
+from cls_core.task import prepare_dataset, read_dataset, task_for
+from cls_core.train import train
+from tests.tiny import make_trainer
+
+SIZE = 30
+graphs = st.lists(st.tuples(st.integers(0, SIZE - 1), st.integers(0, SIZE - 1)), max_size=60)
+
+
+def dense(edges, size=SIZE):
+    matrix = np.zeros((size, size), np.float32)
+    for first, second in edges:
+        matrix[first, second] = matrix[second, first] = first != second
+    return matrix
+
+
+def normalised(matrix):
+    scale = np.maximum(matrix.sum(axis=1), 1) ** -0.5
+    return scale[:, None] * matrix * scale
+
+
+@given(graphs)
+def test_contexts_match_the_dense_inverse(edges):
+    matrix = dense(edges)
+    exact = 0.15 * np.linalg.inv(np.eye(SIZE) - 0.85 * normalised(matrix))
+    distances, found = shortest_path(matrix), find_contexts(sparse.csr_array(matrix), 5)
+    for node in range(SIZE):
+        members = found.nodes[node][found.nodes[node] >= 0]
+        assert len(set(members) - {node}) == min(5, np.isfinite(distances[node]).sum() - 1)
+        np.testing.assert_allclose(found.scores[node, : len(members)], exact[node, members], atol=1e-3)
+        np.testing.assert_allclose(found.scores[node], np.sort(np.delete(exact[node], node))[::-1][:5], atol=1e-3)
+        np.testing.assert_array_equal(found.hops[node, : len(members)], distances[node, members])
+
+
+@given(graphs, st.integers(0, 3))
+def test_roles_are_the_weisfeiler_lehman_partition(edges, rounds):
+    matrix, colours = dense(edges), [()] * SIZE
+    for _ in range(rounds):
+        colours = [(colours[n], tuple(sorted(colours[m] for m in np.flatnonzero(matrix[n])))) for n in range(SIZE)]
+    roles = find_roles(sparse.csr_array(matrix), rounds).tolist()
+    assert len(set(zip(roles, colours, strict=True))) == len(set(roles)) == len(set(colours))
+
+
+def test_long_paths_and_large_hubs_get_full_contexts():
+    path = find_contexts(sparse.csr_array(dense([(n, n + 1) for n in range(299)], 300)), 40)
+    assert (path.nodes >= 0).all() and path.hops.max() == MAX_HOPS
+    assert path.nodes[0].tolist() == list(range(1, 41))
+    star = find_contexts(sparse.csr_array(dense([(0, n) for n in range(1, 1500)], 1500)), 3)
+    assert (star.nodes >= 0).all() and star.hops[7].tolist() == [1, 2, 2]
+
+
+def test_contexts_are_found_once_for_the_largest_k(graph_run, monkeypatch):
+    asked = []
+    monkeypatch.setattr(nodes, "find_contexts", lambda matrix, k: asked.append(k) or find_contexts(matrix, k))
+    configs = [load_config(None, {**graph_run, "data.neighbours": k}) for k in (3, 9, 5)]
+    dataset = prepare_dataset(read_dataset(configs[0]), configs)
+    for config in configs:
+        task_for(config).build(config, dataset).train.batch(np.arange(4))
+    graph = dataset.train.inputs.graph
+    assert asked == [9] and np.array_equal(graph.contexts(3).nodes, find_contexts(graph.adjacency, 3).nodes)
+
+
+@pytest.mark.parametrize("residual", ["none", "raw", "graph_raw"])
+def test_logits_follow_the_definition_and_ignore_padding(graph_run, residual):
+    trainer = make_trainer({**graph_run, "model.residual": residual})
+    network, graph = trainer.network.eval(), trainer.train.inputs.graph
+    features, contexts = torch.tensor(graph.features.toarray()), graph.contexts(7)
+    spread = torch.tensor(normalised(graph.adjacency.toarray() + np.eye(len(features), dtype=np.float32)))
+    extra = spread @ features if residual == "graph_raw" else features
+    examples = network.encode(nodes.Nodes(graph, np.arange(len(features))))
+    padded = int(np.flatnonzero(contexts.nodes[:, -1] < 0)[0])
+    logits = network(examples.batch(np.array([0, padded])))
+    for node, found in zip((0, padded), logits, strict=True):
+        members = [node, *contexts.nodes[node][contexts.nodes[node] >= 0].tolist()]
+        states = features[members] @ network.projection.weight + network.projection.bias
+        states = states + network.role_embedding.weight[examples._roles[members]]
+        states = states + network.hop_embedding.weight[[0, *contexts.hops[node].tolist()][: len(members)]]
+        states = network.norm(states + network.rank_embedding.weight[: len(members)])[None]
+        for layer in network.layers:
+            states = layer(states) + (extra[node] @ network.state_residual.weight if residual != "none" else 0)
+        expected = network.head(states[0].mean(dim=0))
+        expected = expected + (extra[node] @ network.logit_residual.weight if residual != "none" else 0)
+        torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-4)
+
+
+NODES = "".join(f"{n}\t{n % 2}\t0.5\t{'ab'[n % 2]}\n" for n in range(12)) + "12\t1\t0\t\n"
+LINKS = "0\t1\n1\t2\n2\t0\n3\t12\n1\t0\n"
+
+
+def write(folder, **tables):
+    Path(folder).mkdir()
+    for name, content in tables.items():
+        Path(folder, name.replace("_", ".")).write_text(content)
+    return {"task": "graph", "data.path": folder, "train.epochs": 2}
+
+
+def test_csv_tables_read_as_the_plain_files_do():
+    plain = read_dataset(load_config(None, write("plain", node=NODES, link=LINKS)))
+    tables = {"nodes_csv": "ID,f1,f2,Label\n" + NODES, "edges_csv": "source,target\n" + LINKS}
+    saved = write("csv", **{name: content.replace("\t", ",") for name, content in tables.items()})
+    assert read_dataset(load_config(None, saved)).fingerprints == plain.fingerprints
+    assert len(plain.train) + len(plain.dev) == 12 and plain.train.inputs.graph.adjacency.nnz == 8
+
+
+def test_unlabelled_and_isolated_nodes_are_predicted():
+    train(overrides=write("graph", node=NODES, link=LINKS))
+    predictions = cls_core.load("model").predict("graph")
+    assert [prediction["id"] for prediction in predictions] == [str(n) for n in range(13)]
+    assert all(0.5 <= prediction["score"] <= 1 for prediction in predictions)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"link": LINKS + "3\t99\n"}, "link, line 6: the node '99' is not in the node table"),
+        ({"node": NODES + "3\t1\t1\ta\n"}, "node, line 14: the id '3' is already on line 4"),
+        ({"node": NODES + "13\t1\ta\n"}, "node, line 14 has 3 fields"),
+        ({"node": NODES + "13\tx\t1\ta\n"}, "node, line 14: the feature 'x'"),
+        ({"split": "0\ttrain\n1\ttrian\n"}, "split, line 2: 'trian' is not a split"),
+        ({"split": "0\ttrain\n0\ttest\n"}, "split, line 2: the node '0' is in two splits"),
+    ],
+)
+def test_bad_rows_are_named_by_line(changes, message):
+    with pytest.raises(InputError, match=message):
+        read_dataset(load_config(None, write("graph", **{"node": NODES, "link": LINKS, **changes})))

@@ -1,0 +1,165 @@
+import errno
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from filelock import FileLock
+
+from cls_core import files
+from cls_core.config import Train
+from cls_core.errors import Diverged, InputError, OutOfMemory
+from cls_core.train import train
+from cls_core.training.inference import infer
+from cls_core.training.loop import Trainer
+from cls_core.training.loss import Loss
+from cls_core.training.optimizer import clip_gradients, rate_factor
+from cls_core.training.record import Evaluation, best_evaluation, is_out_of_patience
+from tests.tiny import FAMILIES, command, finish, make_trainer
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_rates_fall_by_layer_and_vectors_do_not_decay(text_run, encoder, family):
+    rates = {"train.lr": 1.0, "train.head_lr": 7.0, "train.layer_decay": 0.5}
+    trainer = make_trainer({**text_run, **rates, "model.name": encoder(family), "model.pooling": "attention"})
+    groups = {id(p): group for group in trainer.updater.optimizer.param_groups for p in group["params"]}
+    for name, parameter in trainer.network.named_parameters():
+        expected = 0.25 if "embeddings" in name else 0.5 if ".0." in name else 1.0 if "encoder" in name else 7.0
+        assert groups[id(parameter)]["peak_lr"] == expected, name
+        assert (groups[id(parameter)]["weight_decay"] == 0) == ("bias" in name or "norm" in name.lower()), name
+
+
+def test_the_rate_rises_and_then_falls_linearly():
+    factors = [rate_factor(step, 6, Train(warmup=1 / 3)) for step in range(6)]
+    assert factors == pytest.approx([1 / 3, 2 / 3, 1, 3 / 4, 2 / 4, 1 / 4])
+
+
+def test_accumulation_equals_a_large_batch_with_a_partial_last_group(text_run):
+    settings = {**text_run, "model.dropout": 0, "model.encoder_dropout": 0}
+    whole = finish(make_trainer({**settings, "train.batch_size": 30}))
+    parts = finish(make_trainer({**settings, "train.batch_size": 10, "train.grad_accum": 3}))
+    assert whole.step == parts.step == 4
+    np.testing.assert_allclose(parts.best_logits, whole.best_logits, atol=1e-4)
+
+
+def test_clipping_matches_torch():
+    ours, theirs = ([torch.nn.Parameter(torch.zeros(3, size)) for size in (2, 5)] for _ in range(2))
+    for first, second in zip(ours, theirs, strict=True):
+        first.grad, second.grad = torch.full_like(first, 2.0), torch.full_like(second, 2.0)
+    clip_gradients(ours, 0.5)
+    torch.nn.utils.clip_grad_norm_(theirs, 0.5)
+    torch.testing.assert_close([p.grad for p in ours], [p.grad for p in theirs])
+
+
+@pytest.mark.parametrize(("metric", "best_step", "stops"), [("kappa", 2, True), ("loss", 4, False)])
+def test_each_metric_stops_in_its_own_direction(metric, best_step, stops):
+    values = [0.5, 0.9, 0.6, 0.4]
+    history = [Evaluation(n + 1, 9, n, 0, {"kappa": v, "loss": v}, False) for n, v in enumerate(values)]
+    assert best_evaluation(history, metric).step == best_step
+    assert is_out_of_patience(history, metric, 2) == stops
+
+
+def test_the_best_weights_are_kept_and_not_the_last(text_run):
+    trainer = finish(make_trainer({**text_run, "train.epochs": 30, "train.lr": 0.3, "train.metric": "loss"}))
+    losses = [evaluation.metrics["loss"] for evaluation in trainer.history]
+    assert trainer.step < trainer.total_steps and trainer.best.metrics["loss"] == min(losses) < losses[-1]
+    trainer.network.load_state_dict(trainer.best_weights)
+    np.testing.assert_array_equal(infer(trainer.network, trainer.setup.dev, trainer.runtime), trainer.best_logits)
+
+
+def test_the_probe_fits_before_any_step(text_run):
+    frozen = {**text_run, "train.lr": 0, "train.head_lr": 0, "train.epochs": 1}
+    probed, random = (make_trainer({**frozen, "model.head_init": init}).advance() for init in ("probe", "random"))
+    assert probed.train_loss < random.train_loss - 0.25
+
+
+def test_balanced_weights_make_classes_count_alike(text_run):
+    data = make_trainer(text_run).dataset
+    weights = Loss(data.labels, data.train.targets, True, torch.device("cpu")).weights
+    assert weights.numpy() * np.bincount(data.train.targets) == pytest.approx([16, 16, 16])
+
+
+def test_a_non_finite_loss_ends_the_run_at_once(text_run):
+    trainer = make_trainer({**text_run, "train.lr": 1e30, "train.batch_size": 2})
+    with pytest.raises(Diverged, match="Lower train.lr"):
+        trainer.advance()
+    assert trainer.step < 5
+
+
+def limit_memory(monkeypatch, most_rows):
+    batch_loss = Trainer._batch_loss
+
+    def limited(self, batch):
+        if len(batch["targets"]) > most_rows:
+            raise torch.OutOfMemoryError("out of memory")
+        return batch_loss(self, batch)
+
+    monkeypatch.setattr(Trainer, "_batch_loss", limited)
+
+
+def test_out_of_memory_keeps_the_effective_batch_size(text_run, monkeypatch):
+    limit_memory(monkeypatch, 5)
+    used = train(overrides=text_run).config.train
+    assert (used.batch_size, used.grad_accum) == (4, 4)
+
+
+def test_out_of_memory_at_one_example_fails_and_frees_the_folder(text_run, monkeypatch):
+    limit_memory(monkeypatch, 0)
+    with pytest.raises(OutOfMemory):
+        train(overrides=text_run)
+    assert not list(Path("model").iterdir())
+
+
+def test_an_out_folder_with_other_content_is_refused_untouched(text_run):
+    Path("notes").mkdir()
+    Path("notes/mine.txt").write_text("keep")
+    with pytest.raises(InputError, match="already holds something else"):
+        train(overrides=text_run, out="notes")
+    assert files.read_folder(Path("notes")) == {"mine.txt": b"keep"}
+
+    first = train(overrides=text_run)
+    saved = files.read_folder(first.folder)
+    with pytest.raises(InputError, match=r"differs in: train\.lr"):
+        train(overrides={**text_run, "train.lr": 1e-5})
+    with FileLock("model/.lock"), pytest.raises(InputError, match="Another training"):
+        train(overrides=text_run)
+    assert train(overrides=text_run).metrics == first.metrics
+    assert files.read_folder(first.folder) == saved
+
+
+def test_a_full_disk_leaves_the_old_content(monkeypatch):
+    files.write_folder(Path("best"), {"weights": b"old"})
+
+    def full(_descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(files.os, "fsync", full)
+    with pytest.raises(OSError, match="No space"):
+        files.write_folder(Path("best"), {"weights": b"new"})
+    with pytest.raises(OSError, match="No space"):
+        files.write_file(Path("best/weights"), b"new")
+    assert files.read_folder(Path()) == {"best/weights": b"old"}
+
+
+def test_the_command_reports_results_and_bad_input(text_run, capsys):
+    Path("run.yaml").write_text(json.dumps(text_run))
+    assert command("cls_core.train", "--config", "run.yaml", "--set", "train.epochs=1") == 0
+    assert "test: accuracy" in capsys.readouterr().out
+    assert command("cls_core.train", "--config", "run.yaml", "--set", "train.lrr=1", "--set", "model.dropout=2") == 2
+    error = capsys.readouterr().err
+    assert "Did you mean train.lr?" in error and "model.dropout cannot be 2" in error and "Traceback" not in error
+
+
+class Payload:
+    def __reduce__(self):
+        return Path.touch, (Path("ran").resolve(),)
+
+
+def test_a_pickle_in_a_model_folder_is_not_run(text_run):
+    files.write_folder(Path("hostile"), files.read_folder(Path(text_run["model.name"])))
+    Path("hostile/model.safetensors").unlink()
+    torch.save({"weight": Payload()}, "hostile/pytorch_model.bin")
+    with pytest.raises(InputError, match="could not be loaded"):
+        make_trainer({**text_run, "model.name": "./hostile"})
+    assert not Path("ran").exists()

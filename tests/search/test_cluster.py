@@ -1,0 +1,70 @@
+"""A Ray cluster of several nodes on loopback, joined with --address."""
+
+import os
+import shutil
+import tempfile
+from itertools import combinations
+from pathlib import Path
+from unittest import mock
+
+import psutil
+import pytest
+
+import cls_core
+from tests.search.processes import PATIENCE, free_port, started, tracked_runs, wait_until
+from tests.tiny import command
+from tune.cluster import offline_ray
+from tune.study import Study
+
+
+@pytest.fixture
+def cluster(tmp_path_factory, monkeypatch):
+    """Its head runs no trials."""
+    monkeypatch.chdir(tmp_path_factory.mktemp("elsewhere"))
+    # A short path, since Ray's sockets live under it.
+    with tempfile.TemporaryDirectory() as scratch, mock.patch.dict(os.environ, RAY_TMPDIR=scratch), offline_ray(True):
+        from ray.cluster_utils import Cluster
+
+        nodes = Cluster(initialize_head=True, head_node_args={"num_cpus": 0, "include_dashboard": False})
+        try:
+            yield nodes
+        finally:
+            nodes.shutdown()
+
+
+def test_workers_need_no_files_and_a_lost_node_costs_no_trial(cluster, write_space, text_run, tmp_path, monkeypatch):
+    nodes = [cluster.add_node(num_cpus=2, num_gpus=1) for _ in range(2)][::-1]
+    monkeypatch.chdir(tmp_path)
+    copies = {key: shutil.copytree(text_run[key], tmp_path / key) for key in ("data.path", "model.name")}
+    base = {**{key: str(path) for key, path in copies.items()}, "train.epochs": 40, "train.patience": None}
+    write_space(base={**base, "train.device": "auto"}, trials=8, pruner="none", resources={"cpu": 0.5, "gpu": 0.5})
+
+    def workers_of(node):
+        raylet = psutil.Process(node.all_processes["raylet"][0].process.pid)
+        return [child for child in raylet.children(recursive=True) if child.name().startswith("ray::Training")]
+
+    with started(".", "-m", "tune.search", "--space", "space.yaml", "--address", cluster.address) as driver:
+        # One machine has one file system, so the driver's files go away as soon as it has read them.
+        wait_until(lambda: workers_of(nodes[1]), driver)
+        for path in copies.values():
+            path.rename(f"{path}.hidden")
+        wait_until(lambda: ": complete" in driver.output() and len(workers_of(nodes[0])) == 2, driver)
+        survivors = {str(worker.pid) for worker in workers_of(nodes[1])}
+        cluster.remove_node(nodes[0], allow_graceful=False)
+        assert driver.wait(PATIENCE) == 0, driver.output()
+
+    assert "4 trial(s) at once, each with 0.5 CPU and 0.5 GPU" in driver.output()
+    assert "will run again" in driver.output()
+    study = Study("space")
+    assert [trial.state for trial in study.finished()] == ["complete"] * 8 and len(tracked_runs(".")[1]) == 8
+    assert cls_core.load("mlruns/studies/space/model").config == study.ranked()[0].config
+
+    # The node's CPUs would hold four trials; its one card holds two.
+    spans = [t.outcome for t in study.finished() if t.outcome.worker.rpartition(":")[2] in survivors]
+    assert len(survivors) == 2
+    assert any(a.began < b.ended and b.began < a.ended for a, b in combinations(spans, 2))
+
+
+def test_an_address_without_a_cluster_exits_2(write_space, capsys):
+    assert command("tune.search", "--space", write_space(), "--address", f"127.0.0.1:{free_port()}", "--dry-run") == 2
+    assert "No Ray cluster answers" in capsys.readouterr().err and not Path("mlruns").exists()

@@ -1,0 +1,61 @@
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import cls_core
+from tests.search.processes import PATIENCE, started, tracked_runs, wait_until
+from tune.study import Study
+
+SEARCH = ("-m", "tune.search", "--space", "space.yaml", "--trials")
+STUDY = Path("mlruns/studies/space")
+
+
+def test_a_study_survives_signals_at_any_moment_and_is_then_extended(write_space):
+    write_space(base={"train.epochs": 12, "train.patience": None}, pruner="none")
+    finished = {}
+
+    def check_nothing_ran_again():
+        trials = Study("space").trials
+        assert {number: trials[number] for number in finished} == finished
+        finished.update({number: trial for number, trial in trials.items() if trial.outcome})
+
+    moments = [
+        # While MLflow's store is made and Ray starts; while weights are written; between trials.
+        (signal.SIGKILL, lambda _: (STUDY / "study.db").exists() and any(Path().glob("*mlflow.db*"))),
+        (signal.SIGKILL, lambda _: any(STUDY.glob("weights/*"))),
+        (signal.SIGKILL, lambda output: output().count(": complete") >= 2),
+        (signal.SIGINT, lambda output: ": complete" in output()),
+        (signal.SIGTERM, lambda output: ": complete" in output()),
+    ]
+    for number, has_come in moments:
+        with started(".", *SEARCH, 16) as driver:
+            wait_until(lambda has_come=has_come, driver=driver: has_come(driver.output), driver, pause=0.002)
+            driver.send_signal(number)
+            assert driver.wait(PATIENCE) == (-9 if number == signal.SIGKILL else 128 + number), driver.output()
+        check_nothing_ran_again()
+        if number != signal.SIGKILL:
+            assert "To continue:\n  python -m tune.search --space space.yaml" in driver.output()
+            assert "Traceback" not in driver.output() and tracked_runs(".")[0].info.status == "KILLED"
+            assert cls_core.load(STUDY / "model").config == Study("space").ranked()[0].config
+
+    for count in (16, 18):
+        with started(".", *SEARCH, count) as driver:
+            assert driver.wait(PATIENCE) == 0, driver.output()
+        check_nothing_ran_again()
+        parent, children, runs = tracked_runs(".")
+        assert len(finished) == len(children) == len(runs) - 1 == count and parent.info.status == "FINISHED"
+        best = max(finished.values(), key=lambda trial: trial.merit)
+        assert [int(run.data.tags["trial"]) for run in children if run.data.tags["winner"] == "true"] == [best.number]
+        assert all(run.data.tags["state"] == "complete" for run in children)
+        assert cls_core.load(STUDY / "model").config == best.config
+        assert not list(Path().rglob("*.partial"))
+
+
+def test_help_loads_no_heavy_library():
+    for module in ("tune.search", "tune.retrain", "tune.results", "cls_core.train", "cls_core.predict"):
+        done = subprocess.run(
+            [sys.executable, "-X", "importtime", "-m", module, "--help"], capture_output=True, text=True
+        )
+        loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+        assert "usage:" in done.stdout and not loaded & {"torch", "ray", "mlflow", "optuna", "pandas"}

@@ -1,0 +1,38 @@
+import pytest
+
+from cls_core.training.record import Evaluation
+from tune.pruning import progress_curve, should_prune
+
+
+def history(scores, epochs, metric="accuracy", warm_epochs=0):
+    return [
+        Evaluation(epoch, epochs, epoch, 0, {metric: score}, epoch <= warm_epochs)
+        for epoch, score in enumerate(scores, start=1)
+    ]
+
+
+RIVALS = [progress_curve(history([n / 10 for n in range(1, 11)], 10), "accuracy")] * 3
+
+
+@pytest.mark.parametrize(("score", "pruned"), [(0.45, True), (0.55, False)])
+def test_trials_are_compared_at_equal_fractions(score, pruned):
+    # One epoch of two meets the rivals' fifth of ten.
+    assert should_prune("halving", history([score], 2), "accuracy", RIVALS) == pruned
+
+
+def test_nothing_is_judged_during_warm_up_but_right_after():
+    verdicts = [should_prune("halving", history([0] * n, 10, warm_epochs=3), "accuracy", RIVALS) for n in range(1, 5)]
+    assert verdicts == [False, False, False, True]
+
+
+def test_a_lower_loss_is_better():
+    rivals = [progress_curve(history([1.0], 5, "loss"), "loss")] * 2
+    assert [should_prune("halving", history([loss], 5, "loss"), "loss", rivals) for loss in (0.5, 2)] == [False, True]
+
+
+@pytest.mark.parametrize(("pruner", "first"), [("halving", 2), ("median", 4), ("none", None)])
+def test_when_each_pruner_first_judges(pruner, first):
+    assert (
+        next((n for n in range(1, 11) if should_prune(pruner, history([0] * n, 10), "accuracy", RIVALS)), None) == first
+    )
+    assert not should_prune(pruner, history([0] * 4, 5), "accuracy", RIVALS[:1])

@@ -1,0 +1,228 @@
+"""The study's rules, with real training and a real Optuna study but no Ray."""
+
+import csv
+import errno
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import cls_core
+from cls_core import files
+from cls_core.errors import InputError, WorkFailed
+from cls_core.predictor import Predictor
+from cls_core.training.loop import Trainer
+from tests.tiny import command
+from tune import agenda, driver, latency
+from tune.retrain import retrain
+from tune.search import search
+from tune.study import Study, study_lock
+from tune.summary import latency_front
+
+pytestmark = pytest.mark.usefixtures("without_ray")
+STUDY = Path("mlruns/studies/space")
+
+
+def test_extending_adds_only_the_missing_trials(write_space, without_ray, monkeypatch):
+    first = search(write_space(), trials=3)
+    second = search("space.yaml", trials=7)
+    assert second.trials[:3] == first.trials and without_ray.started == [f"trial {n}" for n in range(7)]
+    assert len({json.dumps(trial.point) for trial in second.trials}) == 7
+    monkeypatch.setattr(driver, "_run_trials", None)
+    assert search("space.yaml", trials=7).summary == second.summary
+
+
+def test_weak_trials_are_pruned_but_never_base_and_few_models_stay(write_space):
+    space = {"train.head_lr": {"low": 1e-3, "high": 1e-1, "log": True}}
+    base = {"train.head_lr": 0, "train.epochs": 5, "model.head_init": "random", "train.metric": "loss"}
+    result = search(write_space(space, base), trials=10)
+    states = [trial.state for trial in result.trials]
+    assert states[0] == "complete" and "pruned" in states and result.trials[0].point == {"train.head_lr": 0}
+    assert result.winner.score == min(trial.score for trial in result.trials if trial.state == "complete")
+    assert [row.state.name.lower() for row in Study("space").optuna.trials] == states
+    assert len({path.stat().st_ino for path in STUDY.rglob("*.safetensors")}) == 3
+
+
+def test_a_small_space_is_exhausted_and_equal_lengths_are_one(write_space):
+    result = search(write_space({"data.max_len": [8, 64, 128], "model.pooling": ["mean", "cls"]}), trials=9)
+    assert len(result.trials) == 4 and "The space is exhausted" in result.summary
+
+
+def test_backbones_are_searched_each_with_its_tokenizer(write_space, encoder):
+    result = search(write_space({"model.name": [encoder(), encoder("roberta"), encoder("modernbert")]}), trials=3)
+    assert len({trial.config.model.name for trial in result.trials if trial.score is not None}) == 3
+
+
+def test_without_a_space_it_is_one_run(write_space):
+    assert [trial.state for trial in search(write_space({})).trials] == ["complete"]
+
+
+@pytest.mark.parametrize("kind", ["pair", "multi_label", "regression", "graph"])
+def test_every_task_is_searched_confirmed_and_retrained(kind, text_run, graph_run, texts):
+    base = graph_run if kind == "graph" else {**text_run, "data.path": str(texts(kind))}
+    space = {"train.lr": {"low": 1e-3, "high": 3e-2}}
+    Path("space.yaml").write_text(json.dumps({"base": base, "space": space, "search": {"confirm": {"seeds": 2}}}))
+    result = search("space.yaml", trials=2)
+    (again,) = retrain("space").models
+    assert len(Study("space").confirmations) == 4
+    assert again.metrics["dev"] == result.winner.best.metrics and again.metrics["test"] == result.test
+
+
+def test_test_data_is_scored_once_and_steers_nothing(write_space, text_run, monkeypatch):
+    scored, score = [], Predictor.score
+    monkeypatch.setattr(Predictor, "score", lambda self, *a: scored.append(len(a[0])) or score(self, *a))
+    test = shutil.copytree(text_run["data.path"], "data") + "/test.csv"
+    Path(test).write_text("text,label\nnever seen before,bird\n")
+    first, second = search(write_space(), trials=5), search("space.yaml", trials=5, data="data")
+    search("space.yaml", trials=5, data="data")
+    assert [(t.point, t.best) for t in first.trials] == [(t.point, t.best) for t in second.trials]
+    assert scored.count(1) == 1
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"base": {"train.epochs": 3}}, "train.epochs was 2, now 3"),
+        ({"space": {"train.lr": [1e-3, 1e-2]}}, "model.pooling is no longer searched"),
+        ({"base": {"data.test": "other.csv"}}, "the test data changed"),
+    ],
+)
+def test_another_definition_is_refused_untouched(write_space, change, message):
+    search(write_space(), trials=1)
+    before = files.read_folder(STUDY)
+    Path("other.csv").write_text("text,label\napple,fruit\n")
+    with pytest.raises(InputError, match=f"{message}.*--name"):
+        search(write_space(**change), trials=2)
+    assert files.read_folder(STUDY) == before
+
+
+def test_a_widened_range_continues(write_space):
+    search(write_space({"train.lr": {"low": 1e-3, "high": 1e-2}}, startup_trials=1), trials=3)
+    result = search(write_space({"train.lr": {"low": 1e-4, "high": 1e-1}}, startup_trials=1), trials=5)
+    assert [trial.score is not None for trial in result.trials] == [True] * 5
+
+
+def test_a_second_driver_is_refused(write_space):
+    with study_lock("space"), pytest.raises(InputError, match="Another search is running"):
+        search(write_space())
+
+
+def test_an_interruption_offers_the_best_so_far_and_confirmation_resumes(write_space, without_ray):
+    def interrupt(run):
+        if run.seed == 1001:
+            raise KeyboardInterrupt
+
+    without_ray.before_step = interrupt
+    with pytest.raises(KeyboardInterrupt):
+        search(write_space(confirm=True, pruner="none"), trials=3)
+    study = Study("space")
+    assert cls_core.load(STUDY / "model").config == study.ranked()[0].config and study.conclusion() is None
+    done = {run.name for run in (*study.finished(), *study.confirmations.values())}
+    without_ray.before_step, without_ray.started = lambda run: None, []
+    result = search("space.yaml", trials=3)
+    assert not done & set(without_ray.started) and len(done) + len(without_ray.started) == 3 + 9
+
+    runs = Study("space").confirmations
+    means = [sum(runs[number, seed].score for seed in (1000, 1001, 1002)) for number in range(3)]
+    assert means[result.winner.number] == pytest.approx(max(means))
+    assert cls_core.load(result.model_dir).config == result.best_config
+
+
+def test_a_full_disk_keeps_the_study_and_the_best_model(write_space, monkeypatch):
+    first = search(write_space(pruner="none"), trials=1)
+    before = files.read_folder(first.model_dir)
+
+    def full(_descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+        patch.setattr(files.os, "fsync", full)
+        search("space.yaml", trials=3)
+    assert files.read_folder(first.model_dir) == before
+    assert [trial.state for trial in search("space.yaml", trials=3).trials] == ["complete"] * 3
+
+
+def test_a_time_budget_ends_with_a_winner(write_space, without_ray, monkeypatch):
+    # A clock that advances ten seconds with each job.
+    monkeypatch.setattr(agenda.Agenda, "seconds", property(lambda self: 10.0 * len(without_ray.started)))
+    result = search(write_space(time_budget="45s", confirm=True), trials=50)
+    assert len(without_ray.started) == 5 and result.test and "time budget allows no more" in result.summary
+
+
+def test_a_trial_cut_by_the_budget_still_reproduces(write_space):
+    result = search(write_space(time_budget=1e-3), trials=5)
+    assert len(result.trials) == 1 and result.best_config.train.stop_step == 1
+    assert retrain("space").models[0].metrics["dev"] == result.winner.best.metrics
+
+
+def test_a_dead_worker_is_retried_a_bounded_number_of_times(write_space, without_ray):
+    once = iter(["killed for memory"])
+    without_ray.before_step = lambda run: "killed" if run.number == 1 else next(once, None) if run.number else None
+    trials = search(write_space(pruner="none"), trials=3).trials
+    assert [without_ray.started.count(trial.name) for trial in trials] == [1, 3, 2]
+    assert trials[1].state == "failed" and "died 3 times" in trials[1].outcome.reason
+    assert (trials[2].config.train.batch_size, trials[2].config.train.grad_accum) == (8, 2)
+
+
+def fail_with(monkeypatch, error, when):
+    step = Trainer.train_step
+
+    def failing(self):
+        if when(self.config):
+            raise error
+        return step(self)
+
+    monkeypatch.setattr(Trainer, "train_step", failing)
+
+
+def test_errors_and_divergence_fail_only_their_trial(write_space, without_ray, monkeypatch):
+    fail_with(monkeypatch, KeyError("=boom"), lambda config: config.train.lr == 1)
+    result = search(write_space({"train.lr": [1, 1e30]}), trials=3)
+    assert result.winner.number == 0 and len(without_ray.started) == 3
+    assert "KeyError: '=boom'" in result.summary and "The loss became nan" in result.summary
+    assert command("tune.results", "--csv", "table.csv") == 0
+    rows = list(csv.DictReader(Path("table.csv").read_text().splitlines()))
+    assert list(rows[0])[:3] == ["trial", "state", "score"] and float(rows[0]["score"]) == result.winner.score
+    assert [(row["state"], row["score"]) for row in rows[1:]] == [("failed", "")] * 2
+
+
+def test_the_sampler_is_steered_away_from_out_of_memory(write_space, monkeypatch):
+    fail_with(monkeypatch, torch.OutOfMemoryError("out of memory"), lambda config: config.model.dropout > 0.2)
+    monkeypatch.setattr("gc.collect", lambda: None)
+    base = {"train.batch_size": 1, "train.max_steps": 1}
+    trials = search(write_space({"model.dropout": {"low": 0, "high": 0.8}}, base, startup_trials=6), trials=26).trials
+    # Blind draws would fail 12 of the last 16.
+    assert sum(trial.state == "failed" for trial in trials[10:]) <= 6
+
+
+def test_when_the_first_trials_all_fail_it_stops_with_the_cause(write_space, without_ray, monkeypatch, capsys):
+    with monkeypatch.context() as patch:
+        fail_with(patch, RuntimeError("no driver"), lambda config: True)
+        assert command("tune.search", "--space", write_space(), "--trials", 30) == 1
+    assert "no driver" in capsys.readouterr().err and len(without_ray.started) == 4
+    assert search("space.yaml", trials=1).winner.state == "complete"
+
+
+def test_latency_gives_a_front_or_the_best_under_a_limit(write_space, monkeypatch):
+    monkeypatch.setattr(latency, "measure_latency", lambda config, _: float(len(config.model.layers or [0, 1])))
+    space = {"model.layers": [1, 2], "train.lr": {"low": 1e-3, "high": 1e-2}}
+    search(write_space(space, latency=True, startup_trials=2), trials=6)
+    study = Study("space")
+    front = latency_front(study)
+    assert front[0].latency_ms == 1 and front[-1].score == study.ranked()[0].score
+    limited = search(write_space(space, latency={"limit_ms": 1.5}), trials=3, name="limited")
+    assert [trial.latency_ms for trial in limited.trials] == [2, 1, 1] and limited.winner.number
+    with pytest.raises(WorkFailed, match="No model tried meets the latency limit"):
+        search(write_space(space, latency={"limit_ms": 0.5}), trials=3, name="hopeless")
+
+
+def test_retrain_on_several_seeds_and_with_dev_folded_in(write_space, capsys):
+    winner = search(write_space(), trials=2).winner
+    assert command("tune.retrain", "space", "--seeds", 2, "--out", "seeds") == 0
+    assert capsys.readouterr().out.count(f"{winner.score:.4f}") >= 2
+    assert cls_core.load("seeds/seed-1").config.train.seed == 1
+    (folded,) = retrain("space", fold_dev=True).models
+    assert folded.metrics["best_step"] == winner.best.step and "dev" not in folded.metrics
+    assert retrain("space", overrides={"train.epochs": 3}).models[0].metrics["history"][0]["total_steps"] == 9

@@ -1,0 +1,71 @@
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from scipy.stats import norm
+
+from cls_core.config import TextConfig
+from cls_core.labels import Labels
+from cls_core.metrics import Outcomes
+from cls_core.training.record import Evaluation
+from tune import uncertainty
+from tune.advice import advise
+from tune.records import Conclusion, Outcome, Run
+from tune.space import Dimension, Space
+from tune.summary import verdict_word
+
+
+@pytest.mark.parametrize(("rows", "seed_spread"), [(150, 0.0), (150, 0.1), (1500, 0.1)])
+def test_the_interval_covers_the_true_gain(rows, seed_spread, monkeypatch):
+    """A run gets a row right if its skill beats the row's difficulty; seeds move the skill, and add noise."""
+    monkeypatch.setattr(uncertainty, "_RESAMPLES", 40)
+    monkeypatch.setattr(uncertainty, "score", lambda found, *_: {"accuracy": found.predicted.mean()})
+    random, skills, trials = np.random.default_rng(0), (1.1, 1.0), 400
+    spread = np.sqrt(1 + 0.4**2 + 0.3**2 + seed_spread**2)
+    truth = norm.cdf(skills[0] / spread) - norm.cdf(skills[1] / spread)
+
+    def runs(skill, shared):
+        difficulty = shared + 0.4 * random.normal(size=rows)
+        right = [skill + random.normal(0, seed_spread) > difficulty + random.normal(0, 0.3, rows) for _ in range(3)]
+        return [Outcomes(row, row) for row in right]
+
+    covered = 0
+    for _ in range(trials):
+        shared = random.normal(size=rows)
+        sides = [runs(skill, shared) for skill in skills]
+        _, low, high = uncertainty.gain_interval(*sides, np.ones(rows), Labels("single_label"), "accuracy")
+        covered += low <= truth <= high
+    print(f"coverage {covered / trials:.3f}")
+    assert 0.925 <= covered / trials <= 0.995
+
+
+@pytest.mark.parametrize(
+    ("winner", "interval", "word"),
+    [(3, [0.01, 0.05], "gain"), (3, [-0.01, 0.05], "tie"), (3, None, "unconfirmed"), (0, None, "base")],
+)
+def test_a_gain_within_noise_is_a_tie(winner, interval, word):
+    assert verdict_word(Conclusion("", winner, 3, [], 0.02, interval)) == word
+
+
+def advice(lr=1e-4, dropout=0.1, curve=(0.9, 0.8), importance=0.5, dev_error=0.001):
+    base = TextConfig().replace({"train.metric": "accuracy"})
+    dimensions = [Dimension("train.lr", None, 1e-5, 1e-3, True), Dimension("model.dropout", None, 0.0, 0.3)]
+
+    def outcome(scores):
+        return Outcome("complete", [Evaluation(1, 2, 1, 0, {"accuracy": s, "loss": 1}, False) for s in scores])
+
+    winner = Run(1, base, {"train.lr": lr, "model.dropout": dropout}, outcome(curve))
+    trials = [winner, *[replace(winner, outcome=outcome([0.85]))] * 10]
+    study = SimpleNamespace(
+        space=Space(base, dimensions), metric="accuracy", finished=lambda: trials, ranked=lambda: trials
+    )
+    return " ".join(advise(study, winner, {"model.dropout": importance}, 100, dev_error))
+
+
+def test_each_piece_of_advice_has_its_cause():
+    assert advice() == advice(dropout=0.0) == ""
+    assert "train.lr (0.00095) is at the high edge" in advice(lr=9.5e-4)
+    assert "model.dropout did not matter" in advice(importance=0.01)
+    assert "still improving" in advice(curve=(0.8, 0.9))
+    assert "too small to rank" in advice(dev_error=0.1)
