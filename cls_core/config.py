@@ -112,7 +112,7 @@ class TextModel(Model):
     dropout: DropRate = 0.1
     """Dropout before the head."""
     encoder_dropout: DropRate | None = None
-    """Every dropout inside the encoder. Left out, the checkpoint's own rates."""
+    """Every dropout inside the encoder. Left out, the checkpoint's own rates, and 0 for regression."""
     layers: Annotated[tuple[Whole, ...], Field(min_length=1)] | None = None
     """The pretrained layers to keep, from 0, such as `[5, 7, 9, 11]`. A number N means the first N."""
     pretrained: bool = True

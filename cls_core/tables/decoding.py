@@ -23,7 +23,9 @@ def _sample(path: Path) -> bytes:
 
 
 def encoding_of(path: Path) -> str:
-    match = from_bytes(_sample(path), cp_isolation=_ENCODINGS, threshold=10, preemptive_behaviour=False).best()
+    matches = from_bytes(_sample(path), cp_isolation=_ENCODINGS, threshold=10, preemptive_behaviour=False)
+    # Its ranking is by how tidy the text looks, which an emoji can spoil; valid UTF-8 is no accident.
+    match = min(matches, key=lambda match: match.encoding != "utf_8", default=None)
     if match is None:
         raise InputError(f"{path}: cannot tell the encoding. Save it as UTF-8, or set data.encoding.")
     return "utf_8_sig" if match.encoding == "utf_8" else match.encoding

@@ -141,4 +141,6 @@ def read_delimited(path: Path, source: str, options: ReadOptions) -> Table:
             found = _quoted_rows(text, separator, source) if quoted else _raw_rows(text, separator)
             yield from islice(found, 1 if hint else 0, None)
 
-    return table_from_grid(source, rows(), options)
+    table = table_from_grid(source, rows(), options)
+    table.encoding = encoding
+    return table

@@ -49,6 +49,7 @@ class Table:
     rows: Iterator[Row]
     # What the rows' numbers count.
     unit: str = "line"
+    encoding: str | None = None
 
     def sample(self) -> list[Sequence[Any]]:
         """The cells of the first rows, which stay to be read."""

@@ -69,6 +69,8 @@ def _usable(rows: _Rows, problem: Problem, notes: list[str]) -> _Rows:
     source, unit = rows.table.source, rows.table.unit
     if not kept:
         raise InputError(f"{source} has no row with both a text and a label. Check the file and its columns.")
+    if rows.table.encoding in ("cp1252", "gb18030"):
+        notes.append(f"{source} is read as {rows.table.encoding}. If that is wrong, set data.encoding.")
     notes += [
         f"{source}: skipped {len(numbers):,} row(s) with an empty {what} ({unit} {listing(numbers)})."
         for what, numbers in skipped.items()

@@ -127,6 +127,9 @@ class TextTask(Task[TextConfig, TextClassifier]):
     def build(self, config: TextConfig, dataset: Dataset) -> Setup:
         backbone = load_backbone(config.model.name)
         encoded = _encoded(backbone, dataset)
+        if dataset.labels.problem == "regression" and config.model.encoder_dropout is None:
+            # Dropout shifts what the norms after it put out, and a regression reads that as a change of value.
+            config = config.replace({"model.encoder_dropout": 0.0})
         network = TextClassifier(config, backbone, dataset.labels.outputs)
         # Coupled L2 moves unused rows through Adam's normalisation, which has no closed form.
         only_decay = config.train.optimizer == "adamw" or config.train.weight_decay == 0

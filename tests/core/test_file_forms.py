@@ -87,6 +87,11 @@ def test_chinese(encoding):
     assert read_rows("zh.csv", delimited(CHINESE).encode(encoding)) == CHINESE
 
 
+def test_an_emoji_does_not_make_utf_8_look_like_gbk():
+    rows = [("some ; words", "a"), ("some a😀 words", "b")]
+    assert read_rows("rows.csv", delimited(rows)) == rows
+
+
 def test_a_named_encoding_overrides_detection():
     rows = [("Очень хороший сервис", "да"), ("Плохая доставка", "нет")]
     assert read_rows("ru.csv", delimited(rows).encode("cp1251"), encoding="cp1251") == rows

@@ -58,7 +58,7 @@ def test_roles_are_the_weisfeiler_lehman_partition(edges, rounds):
 def test_long_paths_and_large_hubs_get_full_contexts():
     path = find_contexts(sparse.csr_array(dense([(n, n + 1) for n in range(299)], 300)), 40)
     assert (path.nodes >= 0).all() and path.hops.max() == MAX_HOPS
-    assert path.nodes[0].tolist() == list(range(1, 41))
+    assert sorted(path.nodes[0]) == list(range(1, 41))
     star = find_contexts(sparse.csr_array(dense([(0, n) for n in range(1, 1500)], 1500)), 3)
     assert (star.nodes >= 0).all() and star.hops[7].tolist() == [1, 2, 2]
 

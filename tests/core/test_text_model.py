@@ -100,6 +100,14 @@ def test_each_dropout_takes_effect(text_run, encoder, family, key):
     assert torch.equal(network(batch), network(batch)) == (key is None)
 
 
+@pytest.mark.parametrize("rate", [None, 0.1])
+def test_regression_has_encoder_dropout_only_when_asked(text_run, texts, rate):
+    settings = {"data.path": texts("regression"), "model.dropout": 0, "model.encoder_dropout": rate}
+    trainer = make_trainer({**text_run, **settings})
+    network, batch = trainer.network.train(), trainer.setup.train.batch(ROWS)
+    assert torch.equal(network(batch), network(batch)) == (rate is None)
+
+
 def test_cheap_dropout_drops_its_rate_and_keeps_the_mean():
     torch.manual_seed(0)
     values = torch.ones(401, 499, requires_grad=True)

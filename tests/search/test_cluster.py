@@ -2,8 +2,9 @@
 
 import os
 import shutil
+import subprocess
+import sys
 import tempfile
-from itertools import combinations
 from pathlib import Path
 from unittest import mock
 
@@ -32,37 +33,50 @@ def cluster(tmp_path_factory, monkeypatch):
             nodes.shutdown()
 
 
+# One machine has one file system, so the nodes' Python is made to refuse the driver's folder.
+BLINDFOLD = """
+import sys
+
+def refuse(event, arguments):
+    if event in ("open", "os.listdir", "os.scandir", "os.chdir") and str(arguments[0]).startswith({folder!r}):
+        raise PermissionError("the driver's folder is not on this node")
+
+sys.addaudithook(refuse)
+"""
+
+
 def test_workers_need_no_files_and_a_lost_node_costs_no_trial(cluster, write_space, text_run, tmp_path, monkeypatch):
-    nodes = [cluster.add_node(num_cpus=2, num_gpus=1) for _ in range(2)][::-1]
+    Path("sitecustomize.py").write_text(BLINDFOLD.format(folder=str(tmp_path)))
+    copies = {key: str(shutil.copytree(text_run[key], tmp_path / key)) for key in ("data.path", "model.name")}
+    with mock.patch.dict(os.environ, PYTHONPATH=str(Path.cwd())):
+        peek = subprocess.run(
+            [sys.executable, "-c", f"open('{copies['model.name']}/config.json')"], capture_output=True
+        )
+        assert b"not on this node" in peek.stderr
+        nodes = [cluster.add_node(num_cpus=cpus, num_gpus=1) for cpus in (1, 4)]
     monkeypatch.chdir(tmp_path)
-    copies = {key: shutil.copytree(text_run[key], tmp_path / key) for key in ("data.path", "model.name")}
-    base = {**{key: str(path) for key, path in copies.items()}, "train.epochs": 40, "train.patience": None}
-    write_space(base={**base, "train.device": "auto"}, trials=8, pruner="none", resources={"cpu": 0.5, "gpu": 0.5})
+    base = {**copies, "train.epochs": 30, "train.patience": None, "train.device": "auto"}
+    write_space(base=base, trials=8, pruner="none", resources={"cpu": 1, "gpu": 0.5})
 
     def workers_of(node):
         raylet = psutil.Process(node.all_processes["raylet"][0].process.pid)
         return [child for child in raylet.children(recursive=True) if child.name().startswith("ray::Training")]
 
     with started(".", "-m", "tune.search", "--space", "space.yaml", "--address", cluster.address) as driver:
-        # One machine has one file system, so the driver's files go away as soon as it has read them.
-        wait_until(lambda: workers_of(nodes[1]), driver)
-        for path in copies.values():
-            path.rename(f"{path}.hidden")
-        wait_until(lambda: ": complete" in driver.output() and len(workers_of(nodes[0])) == 2, driver)
-        survivors = {str(worker.pid) for worker in workers_of(nodes[1])}
+        wait_until(lambda: ": complete" in driver.output() and workers_of(nodes[0]), driver)
+        lost = str(workers_of(nodes[0])[0].pid)
         cluster.remove_node(nodes[0], allow_graceful=False)
         assert driver.wait(PATIENCE) == 0, driver.output()
 
-    assert "4 trial(s) at once, each with 0.5 CPU and 0.5 GPU" in driver.output()
+    assert "3 trial(s) at once, each with 1 CPU and 0.5 GPU" in driver.output()
     assert "will run again" in driver.output()
     study = Study("space")
     assert [trial.state for trial in study.finished()] == ["complete"] * 8 and len(tracked_runs(".")[1]) == 8
     assert cls_core.load("mlruns/studies/space/model").config == study.ranked()[0].config
 
     # The node's CPUs would hold four trials; its one card holds two.
-    spans = [t.outcome for t in study.finished() if t.outcome.worker.rpartition(":")[2] in survivors]
-    assert len(survivors) == 2
-    assert any(a.began < b.ended and b.began < a.ended for a, b in combinations(spans, 2))
+    spans = [t.outcome for t in study.finished() if t.outcome.worker.rpartition(":")[2] != lost]
+    assert max(sum(other.began <= span.began < other.ended for other in spans) for span in spans) == 2
 
 
 def test_an_address_without_a_cluster_exits_2(write_space, capsys):

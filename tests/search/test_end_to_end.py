@@ -38,7 +38,8 @@ def searched(tmp_path_factory, write_space):
 
         def has_ended():
             with suppress(psutil.Error):
-                family = {p.pid: p for p in [me := psutil.Process(driver.pid), *me.children(recursive=True)]}
+                me = psutil.Process(driver.pid)
+                family = {process.pid: process for process in [me, *me.children(recursive=True)]}
                 for socket in psutil.net_connections():
                     if socket.pid in family:
                         addresses.update(address.ip for address in (socket.laddr, socket.raddr) if address)

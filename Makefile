@@ -1,0 +1,28 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: install search test lint bench docs
+
+install: .venv/.installed
+
+.venv/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+search: install
+	$(BIN)/python -m tune.search --space bert_cls.yaml $(if $(DATA),--data "$(DATA)") $(ARGS)
+
+test: install
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: install
+	$(BIN)/python -m benchmarks "$(or $(DATA),search_spaces/samples/tickets)" $(ARGS)
+
+docs: install
+	$(BIN)/python docs/make_config_page.py

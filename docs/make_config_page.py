@@ -1,0 +1,52 @@
+"""Writes config.md from the schema: `make docs`. A test fails when the page is out of date."""
+
+import json
+import typing
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from cls_core.config import GraphConfig, TextConfig
+from cls_core.config_file import parse_config
+from tune.settings import SearchSettings
+
+PAGE = Path(__file__).with_name("config.md")
+_INTRODUCTION = """# Config reference
+
+<!-- Written by `make docs` from cls_core/config.py and tune/settings.py. -->
+
+A run config is YAML 1.2 with the sections `data`, `model`, `train` and `adversarial`, and `task: text` (the default)
+or `task: graph`. Keys may be nested or dotted, and unknown keys are refused. Paths in a file are relative to that
+file. `--set KEY=VALUE` changes one key. Saved configs also hold `format_version`.
+"""
+
+
+def _rows(model: type[BaseModel], prefix: str = "", defaults: Mapping[str, Any] | None = None) -> Iterator[str]:
+    for name, field in model.model_fields.items():
+        key, kinds = prefix + name, (field.annotation, *typing.get_args(field.annotation))
+        if section := next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel)), None):
+            yield from _rows(section, f"{key}.", defaults)
+        elif field.description:
+            default = json.dumps((defaults or {}).get(key, field.default)).strip('"')
+            is_choice = typing.get_origin(field.annotation) is typing.Literal
+            choices = ", ".join(f"`{choice}`" for choice in kinds[1:]) + ". " if is_choice else ""
+            yield f"| `{key}` | `{default}` | {choices}{' '.join(field.description.split())} |"
+
+
+def page() -> str:
+    text = list(_rows(TextConfig))
+    graph = [row for row in _rows(GraphConfig, "", parse_config({"task": "graph"}).flat()) if row not in text]
+    sections = {
+        "Text runs": text,
+        "Graph runs\n\nThese keys are added or differ. Of the other `data` and `model` keys above, only `data.path`, "
+        "`data.encoding`,\n`data.problem`, `data.dev_fraction` and `data.fold_dev` apply.": graph,
+        "The `search` section": list(_rows(SearchSettings, "search.")),
+    }
+    header = "| Key | Default | Meaning |\n|---|---|---|"
+    return "\n".join([_INTRODUCTION, *("\n".join([f"## {t}\n", header, *rows, ""]) for t, rows in sections.items())])
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
