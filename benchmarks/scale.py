@@ -88,7 +88,7 @@ def many_trials(count: int) -> dict[str, Any]:
     def watch() -> None:
         while True:
             with suppress(psutil.Error, ValueError, OSError):
-                workers = [p for p in driver.children(recursive=True) if p.name().startswith("ray::Training")]
+                workers = [p for p in driver.children(recursive=True) if p.name().startswith("ray::")]
                 memory = max(worker.memory_info().rss for worker in workers) / 1e6
                 samples.append((time.time(), sum(driver.cpu_times()[:2]), memory, _disk_mb(Path("mlruns"))))
             time.sleep(1)

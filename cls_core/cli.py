@@ -1,6 +1,7 @@
 """What every command shares: exit codes, signals, and where output goes."""
 
 import argparse
+import io
 import os
 import shlex
 import signal
@@ -58,6 +59,8 @@ def run_command(parser: argparse.ArgumentParser, work: Callable[[argparse.Namesp
         raise interruption(signal_number)
 
     arguments = parser.parse_args()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a label need not fit the terminal's encoding
     signal.signal(signal.SIGINT, interrupt)
     signal.signal(signal.SIGTERM, interrupt)
     try:

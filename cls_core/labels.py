@@ -30,7 +30,7 @@ Place = Callable[[int], str]
 
 def label_key(cell: Any) -> str:
     """Two cells are the same label when their keys are equal: `1` and `1.0` are, `1` and `01` are not."""
-    text = unicodedata.normalize("NFC", str(cell).strip())
+    text = unicodedata.normalize("NFC", str(cell).strip().replace("\xa0", " "))
     if text in ("True", "TRUE", "False", "FALSE"):
         return text.lower()
     whole = _WHOLE_WITH_ZEROS.fullmatch(text)
@@ -70,6 +70,15 @@ def _numbers(cells: Sequence[Any], place: Place) -> np.ndarray:
         raise InputError(
             f"{place(commas[0])}: the comma in {cells[commas[0]]!r} could mark thousands or decimals. "
             "Write the targets with a decimal point and no thousands mark."
+        )
+    rest = values[:-1]
+    if (
+        len(rest) > 5
+        and abs(values[-1]) > 3 * np.abs(rest).max()
+        and math.isclose(values[-1], rest.sum(), rel_tol=1e-3)
+    ):
+        raise InputError(
+            f"{place(len(rest))}: the target {cells[-1]!r} is the sum of all others. Remove the total row."
         )
     return values
 

@@ -2,7 +2,7 @@
 base:
   data: {path: samples/tickets}
   model: {name: sentence-transformers/all-MiniLM-L6-v2}
-  train: {epochs: 4}
+  train: {epochs: 3}
 space:
   train.lr: {low: 2e-5, high: 3e-4, log: true}
   train.head_lr: {low: 3e-4, high: 1e-2, log: true}
@@ -10,6 +10,6 @@ space:
   model.pooling: [mean, attention, max, cls]
   data.max_len: [32, 64, 128]
   adversarial.method: [none, fgm]
-  adversarial.epsilon: {low: 0.1, high: 2.0, log: true, when: {adversarial.method: [fgm]}}
+  adversarial.epsilon: {low: 0.1, high: 2.0, log: true, when: {adversarial.method: [fgm, pgd]}}
 search:
   trials: 12

@@ -11,6 +11,6 @@ space:
   model.pooling: [mean, attention, max, cls]
   data.max_len: [32, 64, 128]
   adversarial.method: [none, fgm]
-  adversarial.epsilon: {low: 0.1, high: 2.0, log: true, when: {adversarial.method: [fgm]}}
+  adversarial.epsilon: {low: 0.1, high: 2.0, log: true, when: {adversarial.method: [fgm, pgd]}}
 search:
   trials: 12

@@ -14,6 +14,6 @@ space:
   model.dropout: {low: 0.2, high: 0.8}
   model.residual: [none, raw, graph_raw]
   adversarial.method: [none, fgm]
-  adversarial.epsilon: {low: 0.05, high: 2.0, log: true, when: {adversarial.method: [fgm]}}
+  adversarial.epsilon: {low: 0.05, high: 2.0, log: true, when: {adversarial.method: [fgm, pgd]}}
 search:
   trials: 20

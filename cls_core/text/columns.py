@@ -101,7 +101,7 @@ def _guess_label(table: Table, profile: _Profile, text: Sequence[int]) -> int | 
     plausible = [index for index in rest if profile.repeats(index) or not profile.is_words(index)]
     if len(rest) == 1 or len(plausible) == 1:
         return (plausible or rest)[0]
-    if table.names is None and table.width > 1:
+    if table.names is None and table.width > 1 and sum(map(profile.repeats, rest)) <= 1:
         return rest[-1] if rest and (not plausible or rest[-1] in plausible) else None
     return None
 
@@ -126,6 +126,10 @@ def _name(table: Table, position: int) -> Column:
 
 def training_columns(table: Table, chosen: Columns) -> Columns:
     """The training file's columns: those that the config names, and the rest where there is no doubt."""
+    if table.width < 2:
+        raise InputError(
+            f"{table.source} needs a text and a label column, divided by a comma or a tab. {_found(table)}."
+        )
     profile = _Profile(table)
     text: list[int] | None = [_require(table, column, "data.text") for column in chosen.text]
     assert text is not None

@@ -31,6 +31,12 @@ def read(files, **settings):
         ({"train.csv": GOOD + "more text,a|b\n"}, "Set data.problem to multi_label or single_label"),
         ({"train.csv": GOOD + "more text,A\n"}, "differ only in case"),
         ({"train.csv": ""}, "is empty"),
+        ({"train.csv": "label\na\nb\n"}, "needs a text and a label column"),
+        ({"train.txt": "".join(f"text {n}\t{n % 2}\tchecked\n" for n in range(9))}, "--set data.label=COLUMN"),
+        (
+            {"train.csv": "text,score\n" + "".join(f"t {n},{n}.5\n" for n in range(30)) + "Total,450\n"},
+            "line 32.*total",
+        ),
         ({"train.csv": GOOD, "train.tsv": GOOD}, "the train split could be"),
         ({"train.csv": GOOD + "x" * 1_000_001 + ",a\n"}, "line 12.*limit of 1,000,000 characters"),
         ({"train.csv": "text,label\n" + "".join(f"t {n},c{n // 3}\n" for n in range(30_003))}, "limit is 10,000"),

@@ -5,10 +5,10 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from unittest import mock
 
-import psutil
 import pytest
 
 import cls_core
@@ -58,14 +58,10 @@ def test_workers_need_no_files_and_a_lost_node_costs_no_trial(cluster, write_spa
     base = {**copies, "train.epochs": 30, "train.patience": None, "train.device": "auto"}
     write_space(base=base, trials=8, pruner="none", resources={"cpu": 1, "gpu": 0.5})
 
-    def workers_of(node):
-        raylet = psutil.Process(node.all_processes["raylet"][0].process.pid)
-        return [child for child in raylet.children(recursive=True) if child.name().startswith("ray::Training")]
-
     with started(".", "-m", "tune.search", "--space", "space.yaml", "--address", cluster.address) as driver:
-        wait_until(lambda: ": complete" in driver.output() and workers_of(nodes[0]), driver)
-        lost = str(workers_of(nodes[0])[0].pid)
+        wait_until(lambda: ": complete" in driver.output(), driver)
         cluster.remove_node(nodes[0], allow_graceful=False)
+        removed = time.time()
         assert driver.wait(PATIENCE) == 0, driver.output()
 
     assert "3 trial(s) at once, each with 1 CPU and 0.5 GPU" in driver.output()
@@ -74,8 +70,8 @@ def test_workers_need_no_files_and_a_lost_node_costs_no_trial(cluster, write_spa
     assert [trial.state for trial in study.finished()] == ["complete"] * 8 and len(tracked_runs(".")[1]) == 8
     assert cls_core.load("mlruns/studies/space/model").config == study.ranked()[0].config
 
-    # The node's CPUs would hold four trials; its one card holds two.
-    spans = [t.outcome for t in study.finished() if t.outcome.worker.rpartition(":")[2] != lost]
+    # The remaining node's CPUs would hold four trials; its one card holds two.
+    spans = [t.outcome for t in study.finished() if t.outcome.began > removed]
     assert max(sum(other.began <= span.began < other.ended for other in spans) for span in spans) == 2
 
 
