@@ -2,7 +2,7 @@
 base:
   data: {path: samples/tickets}
   model: {name: sentence-transformers/all-MiniLM-L6-v2}
-  train: {epochs: 3}
+  train: {epochs: 4}
 space:
   train.lr: {low: 2e-5, high: 3e-4, log: true}
   train.head_lr: {low: 3e-4, high: 1e-2, log: true}

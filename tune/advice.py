@@ -2,7 +2,6 @@
 
 import math
 import statistics
-import warnings
 from collections.abc import Iterator
 
 import optuna
@@ -18,6 +17,8 @@ from tune.study import Study
 _EDGE_SHARE = 0.05
 _TRIALS_TO_JUDGE_IMPORTANCE = 10
 _NEGLIGIBLE_IMPORTANCE = 0.03
+# Its time grows faster than the number of trials.
+_MAX_ANALYSED_TRIALS = 200
 
 
 def scored_view(study: Study) -> optuna.Study:
@@ -33,13 +34,21 @@ def scored_view(study: Study) -> optuna.Study:
 
 
 def importances(view: optuna.Study) -> dict[str, float]:
-    """Empty where there is too little variation to tell."""
-    scores = [row.value for row in view.get_trials(deepcopy=False) if row.value is not None]
-    if len(scores) < 4 or len(set(scores)) < 2:
+    """fANOVA's shares, for the keys that apply to every trial. Empty where there is too little variation to tell."""
+    # Base may lie outside the space, and a key that one trial lacks would be left out.
+    rows = [row for row in view.get_trials(deepcopy=False)[1:] if row.value is not None]
+    if len(rows) < 4 or len({row.value for row in rows}) < 2:
         return {}
-    with warnings.catch_warnings(action="ignore"):
-        evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=0.3)
-        return optuna.importance.get_param_importances(view, evaluator=evaluator)
+    sampled = optuna.create_study(direction=view.direction)
+    sampled.add_trials(rows[-_MAX_ANALYSED_TRIALS:])
+    evaluator = optuna.importance.FanovaImportanceEvaluator(n_trees=32, seed=0)
+    shares = optuna.importance.get_param_importances(sampled, evaluator=evaluator)
+    return {key: float(share) for key, share in shares.items()}
+
+
+def _was_explored(dimension: Dimension, trials: list[Run]) -> bool:
+    tried = [trial.point[dimension.key] for trial in trials if dimension.key in trial.point]
+    return len(tried) >= _TRIALS_TO_JUDGE_IMPORTANCE and all(tried.count(c) >= 2 for c in dimension.choices or [])
 
 
 def _edge(dimension: Dimension, winner: Run) -> str | None:
@@ -66,9 +75,9 @@ def advise(study: Study, winner: Run, importance: dict[str, float], dev_rows: in
 
     scored = [trial for trial in study.finished() if trial.score is not None]
     minor = [
-        key
-        for key, share in importance.items()
-        if share < _NEGLIGIBLE_IMPORTANCE and sum(key in trial.point for trial in scored) >= _TRIALS_TO_JUDGE_IMPORTANCE
+        dimension.key
+        for dimension in study.space.dimensions
+        if importance.get(dimension.key, 1) < _NEGLIGIBLE_IMPORTANCE and _was_explored(dimension, scored)
     ]
     if minor:
         yield f"{', '.join(minor)} did not matter in these {len(scored)} trials. Fix a value, and search the rest."

@@ -18,7 +18,7 @@ from tune.space_parsing import parse_space
 SHIPPED_SPACES = Path(__file__).resolve().parent.parent / "search_spaces"
 _SECTIONS = ("base", "space", "search")
 _GROUPS: dict[str, type[BaseModel]] = {"resources": Resources, "confirm": Confirm, "latency": Latency}
-_SEARCH_KEYS = [
+SEARCH_KEYS = [
     *(f"search.{name}" for name in SearchSettings.model_fields),
     *(f"search.{group}.{name}" for group, model in _GROUPS.items() for name in model.model_fields),
 ]
@@ -52,7 +52,7 @@ def _parse_settings(given: Mapping[str, Any], source: str) -> SearchSettings:
     try:
         return SearchSettings.model_validate(nest(given))
     except ValidationError as error:
-        raise InputError(*describe_errors(error, source, _SEARCH_KEYS, "search.")) from None
+        raise InputError(*describe_errors(error, source, SEARCH_KEYS, "search.")) from None
 
 
 def _valid_part(settings: Mapping[str, Any]) -> RunConfig:

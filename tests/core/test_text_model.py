@@ -1,3 +1,5 @@
+from typing import get_args
+
 import numpy as np
 import pytest
 import torch
@@ -6,6 +8,7 @@ from hypothesis import strategies as st
 from transformers import AutoModel, AutoTokenizer
 
 import cls_core
+from cls_core.config import TextModel
 from cls_core.dropout import cheap_dropout
 from cls_core.errors import InputError
 from cls_core.text.backbone import layer_list
@@ -82,7 +85,7 @@ def test_pairs_get_the_stock_encoders_features(text_run, encoder, texts, family)
 
 
 @pytest.mark.parametrize("family", ["bert", "distilbert", "roberta", "modernbert"])
-@pytest.mark.parametrize("pooling", ["cls", "pooler", "mean", "max", "attention"])
+@pytest.mark.parametrize("pooling", get_args(TextModel.model_fields["pooling"].annotation))
 @pytest.mark.parametrize("fast", [True, False])
 def test_logits_do_not_depend_on_batch_mates(text_run, encoder, family, pooling, fast):
     changes = {"model.name": encoder(family), "model.pooling": pooling, "model.pool_layers": [0, 1], "train.fast": fast}

@@ -2,6 +2,7 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
+import optuna
 import pytest
 from scipy.stats import norm
 
@@ -10,7 +11,7 @@ from cls_core.labels import Labels
 from cls_core.metrics import Outcomes
 from cls_core.training.record import Evaluation
 from tune import uncertainty
-from tune.advice import advise
+from tune.advice import advise, importances
 from tune.records import Conclusion, Outcome, Run
 from tune.space import Dimension, Space
 from tune.summary import verdict_word
@@ -46,6 +47,15 @@ def test_the_interval_covers_the_true_gain(rows, seed_spread, monkeypatch):
 )
 def test_a_gain_within_noise_is_a_tie(winner, interval, word):
     assert verdict_word(Conclusion("", winner, 3, [], 0.02, interval)) == word
+
+
+def test_importance_goes_to_the_key_that_moves_the_score():
+    def objective(trial):
+        return 0.01 * trial.suggest_float("idle", 0, 1) - (trial.suggest_categorical("kind", list("abc")) == "a")
+
+    view = optuna.create_study(direction="maximize", sampler=optuna.samplers.RandomSampler(0))
+    view.optimize(objective, n_trials=12)
+    assert importances(view)["kind"] > 0.7
 
 
 def advice(lr=1e-4, dropout=0.1, curve=(0.9, 0.8), importance=0.5, dev_error=0.001):

@@ -1,0 +1,49 @@
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+from cls_core.config import CONFIG_CLASSES
+from cls_core.errors import Problems
+from cls_core.export import export_onnx
+from cls_core.train import train
+from tests.tiny import ROOT
+from tune.search_file import SEARCH_KEYS, read_search_file
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(name, language):
+    return re.findall(rf"(?s)```{language}\n(.*?)```", (ROOT / "docs" / name).read_text("utf-8"))
+
+
+def test_the_config_page_is_current_and_complete():
+    script = runpy.run_path(str(ROOT / "docs/make_config_page.py"))
+    page = script["PAGE"].read_text("utf-8")
+    assert page == script["page"](), "run: make docs"
+    assert all(f"`{key}`" in page for kind in CONFIG_CLASSES.values() for key in kind().flat() if key != "task")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_keys_exist(page):
+    text = page.read_text("utf-8")
+    for name, anchor in re.findall(r"\]\(([^)#:]+)#?([^)]*)\)", text):
+        assert (page.parent / name).exists(), name
+        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in (page.parent / name).read_text("utf-8").lower()
+    keys = {*SEARCH_KEYS, *(key for kind in CONFIG_CLASSES.values() for key in kind().flat())}
+    named = re.findall(r"(?:--set |`)((?:data|model|train|adversarial|search)\.[a-z_.]+)[`=]", text)
+    assert set(named) - {"model.safetensors"} <= keys
+
+
+def test_the_example_search_file_is_valid():
+    Path("example.yaml").write_text(blocks("search.md", "yaml")[0])
+    space = read_search_file("example.yaml", {}, None, problems := Problems()).space
+    assert not problems.found and len(space.keys) == 7
+
+
+def test_the_onnx_example_runs(text_run, capsys):
+    export_onnx(train(overrides=text_run).folder, "exported")
+    capsys.readouterr()
+    exec(blocks("shipping.md", "python")[-1], {})
+    assert capsys.readouterr().out.strip() in ("fruit", "tool", "bird")
