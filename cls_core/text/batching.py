@@ -18,32 +18,61 @@ _FEW_SEGMENTS = 128
 _ATTENTION_PARITY_WIDTH = {"half": 400, "full": 1000}
 
 
-def _best_fit(lengths: Sequence[int], width: int) -> tuple[int, list[int]]:
-    """Longest first, each into the fullest row that has room. Returns the rows and the flat starts."""
-    rows_by_room: list[list[int]] = [[] for _ in range(width + 1)]
-    starts, rows = [0] * len(lengths), 0
+def _fullest(waiting: dict[int, list[int]], room: int) -> list[int]:
+    """The lengths, among those waiting, that leave the least of `room` empty. Long ones are preferred."""
+    # Bit n is set if the lengths tried so far can add up to n.
+    sums, within, tried = 1, (2 << room) - 1, []
+    for length in (size for size, same in waiting.items() for _ in same[: room // size]):
+        tried.append((length, sums))
+        sums = (sums | sums << length) & within
+        if sums >> room:
+            break
+    total, chosen = sums.bit_length() - 1, []
+    for length, sums_without in reversed(tried):
+        if not sums_without >> total & 1:
+            total -= length
+            chosen.append(length)
+    return chosen
+
+
+def _fill_rows(lengths: Sequence[int], width: int) -> tuple[int, list[int]]:
+    """Each row gets the longest segment left, and what fills it best. Returns the rows and the flat starts."""
+    waiting: dict[int, list[int]] = {}
     for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
-        length = lengths[index]
-        room = next((room for room in range(length, width) if rows_by_room[room]), width)
-        if room == width:
-            row, rows = rows, rows + 1
-        else:
-            row = rows_by_room[room].pop()
-        starts[index] = row * width + width - room
-        rows_by_room[room - length].append(row)
+        waiting.setdefault(lengths[index], []).append(index)
+    starts, rows = [0] * len(lengths), 0
+
+    def place(length: int, start: int) -> int:
+        starts[waiting[length].pop()] = start
+        if not waiting[length]:
+            del waiting[length]
+        return start + length
+
+    while waiting:
+        end = place(next(iter(waiting)), rows * width)
+        rows += 1
+        for length in _fullest(waiting, rows * width - end):
+            end = place(length, end)
     return rows, starts
 
 
 def pack(lengths: Sequence[int], half_precision: bool) -> tuple[int, int, list[int]]:
     """Rows, width and flat start positions of the cheapest of a few packings."""
     step, tries = (_WIDTH_STEP, 4) if half_precision or len(lengths) > _FEW_SEGMENTS else (1, 32)
-    narrowest = -(-max(lengths) // step) * step
+    narrowest, total = -(-max(lengths) // step) * step, sum(lengths)
     parity = _ATTENTION_PARITY_WIDTH["half" if half_precision else "full"]
-    packings = []
-    for width in range(narrowest, narrowest + tries * step, step):
-        rows, starts = _best_fit(lengths, width)
-        packings.append((rows, width, starts))
-    return min(packings, key=lambda packing: packing[0] * packing[1] * (packing[1] + parity))
+
+    def cost(rows: int, width: int) -> int:
+        return rows * width * (width + parity)
+
+    widths = range(narrowest, narrowest + tries * step, step)
+    packings: list[tuple[int, int, int, list[int]]] = []
+    for least_cost, width in sorted((cost(-(-total // width), width), width) for width in widths):
+        if packings and min(packings)[0] <= least_cost:
+            break
+        rows, starts = _fill_rows(lengths, width)
+        packings.append((cost(rows, width), rows, width, starts))
+    return min(packings)[1:]
 
 
 def _members(starts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

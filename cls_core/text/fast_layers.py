@@ -24,7 +24,7 @@ def _attention(
 ) -> tuple[Tensor, None]:
     if dropout and query.device.type == "cpu":
         # With dropout, the CPU's fused attention falls back to fp32 and to the slow random numbers.
-        scores = (query * scaling) @ key.transpose(2, 3)
+        scores = (query * scaling) @ key.contiguous().transpose(2, 3)
         output = cheap_dropout(scores.add_(attention_mask).softmax(dim=-1), dropout) @ value
     else:
         output = functional.scaled_dot_product_attention(query, key, value, attention_mask, dropout, scale=scaling)
