@@ -82,6 +82,12 @@ def advise(study: Study, winner: Run, importance: dict[str, float], dev_rows: in
     if minor:
         yield f"{', '.join(minor)} did not matter in these {len(scored)} trials. Fix a value, and search the rest."
 
+    if len(study.ranked()) == 1 and (pruned := sum(trial.state == "pruned" for trial in scored)):
+        yield (
+            f"Only trial {winner.number} trained to the end; {pruned} fell behind early and were pruned. To give slow "
+            "starters more time, add --set search.pruner=median and raise --trials."
+        )
+
     assert winner.outcome is not None
     scores = [direction(study.metric) * evaluation.metrics[study.metric] for evaluation in winner.outcome.history]
     if len(scores) > 1 and scores[-1] > max(scores[:-1]):

@@ -1,28 +1,16 @@
 """Stops weak trials, comparing them at equal fractions of their training."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 
-import numpy as np
-
-from cls_core.metrics import direction
-from cls_core.training.record import Evaluation
+from cls_core.training.record import Evaluation, merit
 
 # Stages are tenths of a trial's own schedule, so trials of different lengths line up.
 _STAGES = 10
-# The best score so far, by stage.
-Curve = dict[int, float]
-
-
-@dataclass(frozen=True)
-class _Rule:
-    # A trial is judged at its first evaluation from each of these stages on.
-    rungs: tuple[int, ...]
-    kept_share: float
-    fewest_rivals: int
-
-
-_RULES = {"halving": _Rule((2, 6), 1 / 3, 2), "median": _Rule((4, 7), 1 / 2, 3), "none": _Rule((), 1, 0)}
+# The best merit so far, by stage.
+Curve = dict[int, tuple[float, float]]
+# A trial is judged at its first evaluation from each of these stages on, and one in so many goes on.
+_RUNGS: dict[str, dict[int, int]] = {"halving": {2: 4, 4: 2, 6: 2}, "median": {4: 2, 7: 2}, "none": {}}
+_FEWEST_RIVALS = {"halving": 1, "median": 3}
 
 
 def _stage(evaluation: Evaluation) -> int:
@@ -33,9 +21,8 @@ def progress_curve(history: Sequence[Evaluation], metric: str, complete: bool = 
     """A `complete` trial that stopped early, by patience, keeps its score to the end."""
     if not history:
         return {}
-    best = max if direction(metric) > 0 else min
     return {
-        stage: best(evaluation.metrics[metric] for evaluation in history if _stage(evaluation) <= stage)
+        stage: max(merit(evaluation.metrics, metric) for evaluation in history if _stage(evaluation) <= stage)
         for stage in range(_stage(history[0]), (_STAGES if complete else _stage(history[-1])) + 1)
     }
 
@@ -46,12 +33,13 @@ def should_prune(pruner: str, history: Sequence[Evaluation], metric: str, rivals
     Optuna's pruners do not fit: one ignores pruned and running rivals, and the other compares a trial that
     passes a rung late with those that passed it early.
     """
-    rule, stage = _RULES[pruner], _stage(history[-1])
+    stage = _stage(history[-1])
     previous = _stage(history[-2]) if len(history) > 1 and not history[-2].in_warmup else 0
-    if history[-1].in_warmup or not any(previous < rung <= stage for rung in rule.rungs):
+    reached = [one_in for rung, one_in in _RUNGS[pruner].items() if previous < rung <= stage]
+    if history[-1].in_warmup or not reached:
         return False
-    sign = direction(metric)
-    scores = [sign * curve[stage] for curve in rivals if stage in curve]
-    if len(scores) < rule.fewest_rivals:
+    merits = [curve[stage] for curve in rivals if stage in curve]
+    if len(merits) < _FEWEST_RIVALS[pruner]:
         return False
-    return sign * progress_curve(history, metric)[stage] < float(np.quantile(scores, 1 - rule.kept_share))
+    own, places = progress_curve(history, metric)[stage], max(1, (len(merits) + 1) // max(reached))
+    return sum(other > own for other in merits) >= places

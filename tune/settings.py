@@ -48,7 +48,7 @@ class SearchSettings(Section):
     startup_trials: Count | None = None
     """Finished trials before TPE takes over from random draws. Left out: a third of `trials`, from 4 to 10."""
     pruner: Literal["halving", "median", "none"] = "halving"
-    """`halving` keeps the best third at 20% and again at 60% of training; `median`, the better half at 40% and 70%."""
+    """`halving` keeps the best quarter at 20% of training, then half at 40% and 60%; `median`, half at 40% and 70%."""
     seed: Whole = 0
     """The sampler's seed."""
     resources: Resources = Resources()

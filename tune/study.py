@@ -200,9 +200,9 @@ class Study:
             return
         row = self._rows[run.number]
         self.storage.set_trial_user_attr(row, "outcome", asdict(run.outcome))
-        if run.state == "pruned":
+        if run.state == "pruned" and run.score is not None:
             # TPE ranks a pruned trial by how far it got, and then by its score there.
-            self.storage.set_trial_intermediate_value(row, *max(run.curve.items()))
+            self.storage.set_trial_intermediate_value(row, max(run.curve), run.score)
         if steer_away:
             # TPE ignores failed rows, but avoids those that break a constraint.
             optuna.Trial(self.optuna, row).set_constraint("trainable", 1.0)

@@ -4,9 +4,9 @@ from cls_core.training.record import Evaluation
 from tune.pruning import progress_curve, should_prune
 
 
-def history(scores, epochs, metric="accuracy", warm_epochs=0):
+def history(scores, epochs, metric="accuracy", warm_epochs=0, loss=1.0):
     return [
-        Evaluation(epoch, epochs, epoch, 0, {metric: score}, epoch <= warm_epochs)
+        Evaluation(epoch, epochs, epoch, 0, {"loss": loss, metric: score}, epoch <= warm_epochs)
         for epoch, score in enumerate(scores, start=1)
     ]
 
@@ -35,4 +35,16 @@ def test_when_each_pruner_first_judges(pruner, first):
     assert (
         next((n for n in range(1, 11) if should_prune(pruner, history([0] * n, 10), "accuracy", RIVALS)), None) == first
     )
-    assert not should_prune(pruner, history([0] * 4, 5), "accuracy", RIVALS[:1])
+    assert not should_prune(pruner, history([0] * 2, 5), "accuracy", [])
+
+
+def test_the_best_quarter_passes_the_first_rung():
+    rivals = [progress_curve(history([score], 5), "accuracy") for score in range(7)]
+    passed = [rank for rank in range(8) if not should_prune("halving", history([6.5 - rank], 5), "accuracy", rivals)]
+    assert passed == [0, 1]
+
+
+def test_the_loss_settles_equal_scores():
+    rivals = [progress_curve(history([0.9], 5), "accuracy")] * 3
+    verdicts = [should_prune("halving", history([0.9], 5, loss=loss), "accuracy", rivals) for loss in (0.5, 2)]
+    assert verdicts == [False, True]

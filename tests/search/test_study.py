@@ -62,8 +62,8 @@ def test_without_a_space_it_is_one_run(write_space):
 @pytest.mark.parametrize("kind", ["pair", "multi_label", "regression", "graph"])
 def test_every_task_is_searched_confirmed_and_retrained(kind, text_run, graph_run, texts):
     base = graph_run if kind == "graph" else {**text_run, "data.path": str(texts(kind))}
-    space = {"train.lr": {"low": 1e-3, "high": 3e-2}}
-    Path("space.yaml").write_text(json.dumps({"base": base, "space": space, "search": {"confirm": {"seeds": 2}}}))
+    space, settings = {"train.lr": {"low": 1e-3, "high": 3e-2}}, {"confirm": {"seeds": 2}, "pruner": "none"}
+    Path("space.yaml").write_text(json.dumps({"base": base, "space": space, "search": settings}))
     result = search("space.yaml", trials=2)
     (again,) = retrain("space").models
     assert len(Study("space").confirmations) == 4

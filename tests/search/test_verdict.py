@@ -58,17 +58,18 @@ def test_importance_goes_to_the_key_that_moves_the_score():
     assert importances(view)["kind"] > 0.7
 
 
-def advice(lr=1e-4, dropout=0.1, curve=(0.9, 0.8), importance=0.5, dev_error=0.001):
+def advice(lr=1e-4, dropout=0.1, curve=(0.9, 0.8), importance=0.5, dev_error=0.001, others="complete"):
     base = TextConfig().replace({"train.metric": "accuracy"})
     dimensions = [Dimension("train.lr", None, 1e-5, 1e-3, True), Dimension("model.dropout", None, 0.0, 0.3)]
 
-    def outcome(scores):
-        return Outcome("complete", [Evaluation(1, 2, 1, 0, {"accuracy": s, "loss": 1}, False) for s in scores])
+    def outcome(scores, state="complete"):
+        return Outcome(state, [Evaluation(1, 2, 1, 0, {"accuracy": s, "loss": 1}, False) for s in scores])
 
     winner = Run(1, base, {"train.lr": lr, "model.dropout": dropout}, outcome(curve))
-    trials = [winner, *[replace(winner, outcome=outcome([0.85]))] * 10]
+    trials = [winner, *[replace(winner, outcome=outcome([0.85], others))] * 10]
+    ranked = [trial for trial in trials if trial.state == "complete"]
     study = SimpleNamespace(
-        space=Space(base, dimensions), metric="accuracy", finished=lambda: trials, ranked=lambda: trials
+        space=Space(base, dimensions), metric="accuracy", finished=lambda: trials, ranked=lambda: ranked
     )
     return " ".join(advise(study, winner, {"model.dropout": importance}, 100, dev_error))
 
@@ -77,5 +78,6 @@ def test_each_piece_of_advice_has_its_cause():
     assert advice() == advice(dropout=0.0) == ""
     assert "train.lr (0.00095) is at the high edge" in advice(lr=9.5e-4)
     assert "model.dropout did not matter" in advice(importance=0.01)
+    assert "10 fell behind early" in advice(others="pruned")
     assert "still improving" in advice(curve=(0.8, 0.9))
     assert "too small to rank" in advice(dev_error=0.1)
