@@ -1,6 +1,6 @@
 """Compares our graph preprocessing with Graph-BERT's own: `python -m benchmarks.graph_reference FOLDER`.
 
-The folder holds the graph and `reference_preprocessing_k7.json`, with `k`, and `wl`, `neighbours` and `hops` by node id.
+The folder holds the graph and `reference_preprocessing_k7.json`: `k`, and `wl`, `neighbours` and `hops` by node id.
 """
 
 import json

@@ -1,0 +1,50 @@
+format_version: 1
+task: graph
+data:
+  path: /example/graph
+  encoding: null
+  problem: null
+  dev_fraction: null
+  fold_dev: false
+  neighbours: 7
+  wl_rounds: 1
+model:
+  head_init: random
+  hidden_size: 8
+  feed_forward_size: 8
+  layers: 2
+  heads: 2
+  dropout: 0.5
+  attention_dropout: 0.3
+  residual: graph_raw
+train:
+  lr: 0.01
+  head_lr: null
+  layer_decay: 1.0
+  weight_decay: 0.0005
+  warmup: 0.0
+  epochs: 5
+  max_steps: null
+  stop_step: null
+  batch_size: null
+  grad_accum: 1
+  max_grad_norm: null
+  evals_per_epoch: 1
+  metric: accuracy
+  patience: null
+  class_weights: none
+  optimizer: adam
+  schedule: constant
+  temperature: null
+  threshold: null
+  seed: 0
+  precision: fp32
+  threads: 2
+  device: auto
+  fast: true
+adversarial:
+  method: none
+  epsilon: 1.0
+  alpha: 0.3
+  steps: 3
+  prob: 1.0

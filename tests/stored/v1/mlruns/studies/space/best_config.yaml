@@ -1,0 +1,61 @@
+format_version: 1
+task: text
+data:
+  path: /example/data
+  encoding: null
+  problem: null
+  dev_fraction: null
+  fold_dev: false
+  train: null
+  dev: null
+  test: null
+  text: null
+  label: null
+  header: null
+  label_separator: null
+  max_len: 128
+  truncation: head
+  max_chunks: 8
+model:
+  head_init: probe
+  name: /example/encoder
+  pooling: mean
+  pool_layers:
+  - -1
+  chunk_pooling: mean
+  dropout: 0.1
+  encoder_dropout: null
+  layers: null
+  pretrained: true
+  heads: null
+train:
+  lr: 5e-05
+  head_lr: 0.001
+  layer_decay: 1.0
+  weight_decay: 0.01
+  warmup: 0.1
+  epochs: 3
+  max_steps: null
+  stop_step: null
+  batch_size: 16
+  grad_accum: 1
+  max_grad_norm: 1.0
+  evals_per_epoch: 1
+  metric: accuracy
+  patience: 3
+  class_weights: none
+  optimizer: adamw
+  schedule: linear
+  temperature: null
+  threshold: null
+  seed: 0
+  precision: fp32
+  threads: 1
+  device: cpu
+  fast: true
+adversarial:
+  method: none
+  epsilon: 1.0
+  alpha: 0.3
+  steps: 3
+  prob: 1.0
