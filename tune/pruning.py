@@ -11,6 +11,7 @@ Curve = dict[int, tuple[float, float]]
 # A trial is judged at its first evaluation from each of these stages on, and one in so many goes on.
 _RUNGS: dict[str, dict[int, int]] = {"halving": {2: 4, 4: 2, 6: 2}, "median": {4: 2, 7: 2}, "none": {}}
 _FEWEST_RIVALS = {"halving": 1, "median": 3}
+_CLEARLY_LOWER_LOSS = 0.9
 
 
 def _stage(evaluation: Evaluation) -> int:
@@ -25,6 +26,15 @@ def progress_curve(history: Sequence[Evaluation], metric: str, complete: bool = 
         stage: max(merit(evaluation.metrics, metric) for evaluation in history if _stage(evaluation) <= stage)
         for stage in range(_stage(history[0]), (_STAGES if complete else _stage(history[-1])) + 1)
     }
+
+
+def _overtakes(own: tuple[float, float], other: tuple[float, float]) -> bool:
+    """Small dev sets tie often, and a trial that only equals an earlier one is not worth finishing.
+
+    The loss still tells apart trials that all score alike because none has learnt enough yet.
+    """
+    (score, negated_loss), (other_score, other_negated_loss) = own, other
+    return score > other_score or (score == other_score and negated_loss > _CLEARLY_LOWER_LOSS * other_negated_loss)
 
 
 def should_prune(pruner: str, history: Sequence[Evaluation], metric: str, rivals: Iterable[Curve]) -> bool:
@@ -42,4 +52,4 @@ def should_prune(pruner: str, history: Sequence[Evaluation], metric: str, rivals
     if len(merits) < _FEWEST_RIVALS[pruner]:
         return False
     own, places = progress_curve(history, metric)[stage], max(1, (len(merits) + 1) // max(reached))
-    return sum(other > own for other in merits) >= places
+    return sum(not _overtakes(own, other) for other in merits) >= places

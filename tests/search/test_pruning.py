@@ -44,7 +44,7 @@ def test_the_best_quarter_passes_the_first_rung():
     assert passed == [0, 1]
 
 
-def test_the_loss_settles_equal_scores():
+def test_an_equal_score_needs_a_clearly_lower_loss():
     rivals = [progress_curve(history([0.9], 5), "accuracy")] * 3
-    verdicts = [should_prune("halving", history([0.9], 5, loss=loss), "accuracy", rivals) for loss in (0.5, 2)]
-    assert verdicts == [False, True]
+    verdicts = [should_prune("halving", history([0.9], 5, loss=loss), "accuracy", rivals) for loss in (0.5, 0.99, 2)]
+    assert verdicts == [False, True, True]
