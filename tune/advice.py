@@ -91,7 +91,7 @@ def advise(study: Study, winner: Run, importance: dict[str, float], dev_rows: in
     assert winner.outcome is not None
     scores = [direction(study.metric) * evaluation.metrics[study.metric] for evaluation in winner.outcome.history]
     if len(scores) > 1 and scores[-1] > max(scores[:-1]):
-        yield "The winner was still improving at its last epoch. Train it for longer with tune.retrain --set."
+        yield "The winner was still improving at its last epoch. Try tune.retrain with a higher --set train.epochs."
 
     ranked = [trial.merit[0] for trial in study.ranked()]
     if len(ranked) >= 3 and (lead := ranked[0] - statistics.median(ranked)) < dev_error:

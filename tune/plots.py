@@ -17,6 +17,7 @@ from tune.study import Study
 from tune.summary import latency_front
 
 _MAX_CURVES = 100
+_SLICES_IN_A_ROW = 4
 _MAX_MATRIX_CLASSES = 120
 _COLOURS = {"complete": "#3b6fb6", "pruned": "#9aa3ad", "winner": "#d1495b", "base": "#2a9d8f"}
 
@@ -79,19 +80,24 @@ def importance_bars(importance: dict[str, float]) -> go.Figure:
     return go.Figure(bars, {"xaxis_title": "share of importance"})
 
 
+def _are_numbers(choices: Sequence[Any]) -> bool:
+    return all(type(choice) in (int, float) for choice in choices)
+
+
 def _escaped(view: optuna.Study) -> optuna.Study:
     safe = optuna.create_study(direction=view.direction)
     for row in view.get_trials(deepcopy=False):
         params, distributions = dict(row.params), dict(row.distributions)
         for key, distribution in row.distributions.items():
-            if isinstance(distribution, CategoricalDistribution):
+            # Numbers stay numbers, which keeps their axes in order.
+            if isinstance(distribution, CategoricalDistribution) and not _are_numbers(distribution.choices):
                 distributions[key] = CategoricalDistribution([_plain(choice) for choice in distribution.choices])
                 params[key] = _plain(params[key])
         safe.add_trial(create_trial(state=row.state, value=row.value, params=params, distributions=distributions))
     return safe
 
 
-def parameter_plots(study: Study, view: optuna.Study) -> dict[str, go.Figure]:
+def parameter_plots(study: Study, view: optuna.Study) -> dict[str, list[go.Figure]]:
     safe = _escaped(view)
     seen = {key for row in safe.get_trials(deepcopy=False) if row.value is not None for key in row.params}
     keys = [key for key in study.space.keys if key in seen]
@@ -100,11 +106,13 @@ def parameter_plots(study: Study, view: optuna.Study) -> dict[str, go.Figure]:
     plots = {}
     with warnings.catch_warnings(action="ignore"):
         if keys:
-            plots["Score by value"] = optuna.visualization.plot_slice(safe, keys, target_name=study.metric)
+            rows = [keys[start : start + _SLICES_IN_A_ROW] for start in range(0, len(keys), _SLICES_IN_A_ROW)]
+            slices = [optuna.visualization.plot_slice(safe, row, target_name=study.metric) for row in rows]
+            plots["Score by value"] = [figure.update_layout(width=None, height=320) for figure in slices]
         if always:
-            plots["Parallel coordinates"] = optuna.visualization.plot_parallel_coordinate(
-                safe, always, target_name=study.metric
-            )
+            plots["Parallel coordinates"] = [
+                optuna.visualization.plot_parallel_coordinate(safe, always, target_name=study.metric)
+            ]
     return plots
 
 

@@ -40,7 +40,7 @@ def _mistakes(dataset: Dataset, outcomes: Outcomes, confidence: np.ndarray | Non
 
 
 def _embed(figure: go.Figure) -> str:
-    figure.update_layout(template="plotly_white", title=None, height=figure.layout.height or 420, margin={"t": 70})
+    figure.update_layout(template="plotly_white", title=None, height=figure.layout.height or 420, margin={"t": 30})
     return figure.to_html(full_html=False, include_plotlyjs=False, config={"displaylogo": False, "responsive": True})
 
 
@@ -60,13 +60,13 @@ def render_report(
     outcomes: Outcomes,
     confidence: np.ndarray | None,
 ) -> str:
-    figures = {"Best score over time": plots.best_over_time(study)}
+    figures = {"Best score over time": [plots.best_over_time(study)]}
     if study.settings.latency:
-        figures["Score against latency"] = plots.front_plot(study)
+        figures["Score against latency"] = [plots.front_plot(study)]
     if importance:
-        figures["Parameter importance"] = plots.importance_bars(importance)
+        figures["Parameter importance"] = [plots.importance_bars(importance)]
     figures.update(plots.parameter_plots(study, view))
-    figures["Learning curves"] = plots.learning_curves(study, conclusion.winner)
+    figures["Learning curves"] = [plots.learning_curves(study, conclusion.winner)]
 
     environment = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
     environment.filters["cell"] = _cell
@@ -80,7 +80,7 @@ def render_report(
         confirmation=conclusion.confirmed and summary.confirmation_table(conclusion),
         leaderboard=summary.leaderboard(study, _LEADERBOARD_ROWS, conclusion),
         front=study.settings.latency and summary.front_table(study),
-        figures={title: _embed(figure) for title, figure in figures.items()},
+        figures={title: list(map(_embed, group)) for title, group in figures.items()},
         per_class=scores.per_class and (list(scores.per_class[0]), [row.values() for row in scores.per_class]),
         confusion=scores.confusions and _embed(plots.confusion_matrix(scores.confusions, scores.per_class)),
         mistakes=_mistakes(dataset, outcomes, confidence),
