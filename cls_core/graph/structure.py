@@ -42,6 +42,12 @@ def _only(matrix: sparse.csr_array, keep: np.ndarray) -> sparse.csr_array:
     return sparse.csr_array((matrix.data[kept], matrix.indices[kept], starts), shape=matrix.shape)
 
 
+def _in_order(matrix: sparse.csr_array) -> sparse.csr_array:
+    """SciPy adds sorted rows by merging them, and others through a buffer as long as the graph."""
+    matrix.sort_indices()
+    return matrix
+
+
 def _push(
     start: sparse.csr_array, step: sparse.csr_array, limits: np.ndarray
 ) -> tuple[sparse.csr_array, sparse.csr_array]:
@@ -49,12 +55,12 @@ def _push(
 
     Returns rows of 0.15 (I - 0.85 N(A))^-1, and which nodes passed something on.
     """
-    passed, residual = start, start @ step
+    passed, residual = start, _in_order(start @ step)
     while (is_large := residual.data > limits[residual.indices]).any():
         moving = _only(residual, is_large)
         passed = passed + moving
         residual.data[is_large] = 0
-        residual = residual + moving @ step
+        residual = residual + _in_order(moving @ step)
     return _RESTART * passed + _SETTLES * residual, passed
 
 

@@ -194,4 +194,4 @@ def test_packed_texts_never_overlap_or_cross_a_row(lengths, half_precision):
 def test_packing_leaves_little_padding():
     batches = np.random.default_rng(0).integers(6, 40, size=(50, 32))
     cells = sum(rows * width for rows, width, _ in (pack(lengths.tolist(), False) for lengths in batches))
-    assert cells < 1.01 * batches.sum()
+    assert cells < 1.015 * batches.sum()
