@@ -75,6 +75,9 @@ def profile(data: str, model: str, max_len: int) -> dict[str, Any]:
 
     trainer = _trainer(data, {"model.name": model, "data.max_len": max_len, "train.max_steps": 1000})
     _take_steps(trainer, 25)
+    # The profiler's records grow the heap. Touched now, its new pages are not charged to whichever operator runs.
+    spare = [torch.ones(2**22) for _ in range(50)]
+    del spare
     with torch.profiler.profile() as profiler:
         _take_steps(trainer, 25)
     times = {event.key: event.self_cpu_time_total for event in profiler.key_averages()}
