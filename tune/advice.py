@@ -16,6 +16,7 @@ from tune.study import Study
 
 _EDGE_SHARE = 0.05
 _TRIALS_TO_JUDGE_IMPORTANCE = 10
+_FEWEST_COMPLETE = 3
 _NEGLIGIBLE_IMPORTANCE = 0.03
 # Its time grows faster than the number of trials.
 _MAX_ANALYSED_TRIALS = 200
@@ -47,8 +48,12 @@ def importances(view: optuna.Study) -> dict[str, float]:
 
 
 def _was_explored(dimension: Dimension, trials: list[Run]) -> bool:
-    tried = [trial.point[dimension.key] for trial in trials if dimension.key in trial.point]
-    return len(tried) >= _TRIALS_TO_JUDGE_IMPORTANCE and all(tried.count(c) >= 2 for c in dimension.choices or [])
+    """Early scores alone do not show that a key is idle: regularisers and attacks pay late."""
+    ours = [trial for trial in trials if dimension.key in trial.point]
+    tried = [trial.point[dimension.key] for trial in ours]
+    completed = [trial.point[dimension.key] for trial in ours if trial.state == "complete"]
+    covers_choices = all(tried.count(choice) >= 2 and choice in completed for choice in dimension.choices or [])
+    return len(tried) >= _TRIALS_TO_JUDGE_IMPORTANCE and len(completed) >= _FEWEST_COMPLETE and covers_choices
 
 
 def _edge(dimension: Dimension, winner: Run) -> str | None:
@@ -94,7 +99,7 @@ def advise(study: Study, winner: Run, importance: dict[str, float], dev_rows: in
         yield "The winner was still improving at its last epoch. Try tune.retrain with a higher --set train.epochs."
 
     ranked = [trial.merit[0] for trial in study.ranked()]
-    if len(ranked) >= 3 and (lead := ranked[0] - statistics.median(ranked)) < dev_error:
+    if len(ranked) >= _FEWEST_COMPLETE and (lead := ranked[0] - statistics.median(ranked)) < dev_error:
         yield (
             f"The dev set ({dev_rows:,} rows) is too small to rank these trials: one score is uncertain by "
             f"±{dev_error:.4f}, and the best leads the median by {lead:.4f}. More dev rows would tell them apart."

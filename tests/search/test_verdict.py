@@ -58,26 +58,34 @@ def test_importance_goes_to_the_key_that_moves_the_score():
     assert importances(view)["kind"] > 0.7
 
 
-def advice(lr=1e-4, dropout=0.1, curve=(0.9, 0.8), importance=0.5, dev_error=0.001, others="complete"):
+def advice(lr=1e-4, dropout=0.1, curve=(0.9, 0.8), importance=0.5, dev_error=0.001, others="complete", fgm="complete"):
     base = TextConfig().replace({"train.metric": "accuracy"})
     dimensions = [Dimension("train.lr", None, 1e-5, 1e-3, True), Dimension("model.dropout", None, 0.0, 0.3)]
+    dimensions.append(Dimension("adversarial.method", ["none", "fgm"]))
 
     def outcome(scores, state="complete"):
         return Outcome(state, [Evaluation(1, 2, 1, 0, {"accuracy": s, "loss": 1}, False) for s in scores])
 
-    winner = Run(1, base, {"train.lr": lr, "model.dropout": dropout}, outcome(curve))
-    trials = [winner, *[replace(winner, outcome=outcome([0.85], others))] * 10]
+    winner = Run(1, base, {"train.lr": lr, "model.dropout": dropout, "adversarial.method": "none"}, outcome(curve))
+    attacked = Run(2, base, {**winner.point, "adversarial.method": "fgm"}, outcome([0.85], fgm))
+    trials = [winner, *[replace(winner, outcome=outcome([0.85], others))] * 8, attacked, attacked]
     ranked = [trial for trial in trials if trial.state == "complete"]
     study = SimpleNamespace(
         space=Space(base, dimensions), metric="accuracy", finished=lambda: trials, ranked=lambda: ranked
     )
-    return " ".join(advise(study, winner, {"model.dropout": importance}, 100, dev_error))
+    shares = {"model.dropout": importance, "adversarial.method": importance}
+    return " ".join(advise(study, winner, shares, 100, dev_error))
 
 
 def test_each_piece_of_advice_has_its_cause():
     assert advice() == advice(dropout=0.0) == ""
     assert "train.lr (0.00095) is at the high edge" in advice(lr=9.5e-4)
-    assert "model.dropout did not matter" in advice(importance=0.01)
-    assert "10 fell behind early" in advice(others="pruned")
+    assert "model.dropout, adversarial.method did not matter" in advice(importance=0.01)
+    assert "10 fell behind early" in advice(others="pruned", fgm="pruned")
     assert "still improving" in advice(curve=(0.8, 0.9))
     assert "too small to rank" in advice(dev_error=0.1)
+
+
+def test_pruned_trials_alone_do_not_show_that_a_key_is_idle():
+    assert advice(importance=0.01, fgm="pruned").startswith("model.dropout did not matter")
+    assert "did not matter" not in advice(importance=0.01, others="pruned", fgm="pruned")
