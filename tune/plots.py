@@ -108,7 +108,11 @@ def parameter_plots(study: Study, view: optuna.Study) -> dict[str, list[go.Figur
         if keys:
             rows = [keys[start : start + _SLICES_IN_A_ROW] for start in range(0, len(keys), _SLICES_IN_A_ROW)]
             slices = [optuna.visualization.plot_slice(safe, row, target_name=study.metric) for row in rows]
-            plots["Score by value"] = [figure.update_layout(width=None, height=320) for figure in slices]
+            # Each panel would scale its colours to its own trials, though a row has one colour bar.
+            colours = {"cmin": 0, "cmax": max(study.trials)}
+            plots["Score by value"] = [
+                figure.update_traces(marker=colours).update_layout(width=None, height=320) for figure in slices
+            ]
         if always:
             plots["Parallel coordinates"] = [
                 optuna.visualization.plot_parallel_coordinate(safe, always, target_name=study.metric)
