@@ -1,6 +1,8 @@
 """Tokenizes texts once, whole, and cuts them to a length when a batch is made."""
 
-from collections.abc import Sequence
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -45,8 +47,21 @@ def _tokenize_column(tokenizer: Any, texts: list[str]) -> Tokens:
     return Tokens(np.concatenate(blocks), np.cumsum(lengths))
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """The tokenizer's many lists hold no cycles, yet set off full collections that each walk all the rows."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def tokenize(tokenizer: Any, texts: Texts) -> tuple[Tokens, ...]:
-    return tuple(_tokenize_column(tokenizer, column) for column in texts.columns)
+    with _collector_paused():
+        return tuple(_tokenize_column(tokenizer, column) for column in texts.columns)
 
 
 @dataclass(frozen=True)
