@@ -42,24 +42,24 @@ def prepare(data: str, task: str) -> dict[str, Any]:
     return {"seconds": time.perf_counter() - started}
 
 
-def _growth(task: str, write: Any, small: int, most_times: float, most_mb: float) -> Iterator[Figure]:
-    found = []
-    for size in (small, 10 * small):
-        with tempfile.TemporaryDirectory() as folder:
-            write(path := Path(folder) / ("rows.csv" if task == "text" else "graph"), size)
-            found.append(isolated(prepare, data=str(path), task=task))
-    first, second = (result["seconds"] for result in found)
+def _growth(task: str, write: Any, small: int, rounds: int, most_times: float, most_mb: float) -> Iterator[Figure]:
+    with tempfile.TemporaryDirectory() as folder:
+        paths = {size: Path(folder, f"{size}.csv" if task == "text" else str(size)) for size in (small, 10 * small)}
+        for size, path in paths.items():
+            write(path, size)
+        found = [[isolated(prepare, data=str(path), task=task) for path in paths.values()] for _ in range(rounds)]
+    first, second = (statistics.median(result["seconds"] for result in runs) for runs in zip(*found, strict=True))
     name = f"Preparing {10 * small:,} {'rows' if task == 'text' else 'nodes'}"
     yield Figure(f"{name}, over a tenth", second / first, f"{second:.1f} against {first:.1f} s", at_most=most_times)
-    yield Figure(f"{name}, peak MB", found[1]["peak_mb"], at_most=most_mb)
+    yield Figure(f"{name}, peak MB", max(large["peak_mb"] for _, large in found), at_most=most_mb)
 
 
 def rows() -> Iterator[Figure]:
-    return _growth("text", _write_rows, 100_000, 12, 2000)
+    return _growth("text", _write_rows, 100_000, rounds=5, most_times=12, most_mb=2000)
 
 
 def graph() -> Iterator[Figure]:
-    return _growth("graph", write_graph, 20_000, 15, 4000)
+    return _growth("graph", write_graph, 20_000, rounds=1, most_times=15, most_mb=4000)
 
 
 def _disk_mb(folder: Path) -> float:
