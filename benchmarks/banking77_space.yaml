@@ -1,4 +1,4 @@
-# Narrow, since on one CPU core each training on all of banking77 takes over ten minutes.
+# Narrow, since on one CPU core each training on all of banking77 takes minutes.
 base:
   data: {max_len: 64}
   train: {lr: 1e-4, epochs: 5}
