@@ -30,7 +30,9 @@ def test_links_and_keys_exist(page):
     text = page.read_text("utf-8")
     for name, anchor in re.findall(r"\]\(([^)#:]+)#?([^)]*)\)", text):
         assert (page.parent / name).exists(), name
-        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in (page.parent / name).read_text("utf-8").lower()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", (page.parent / name).read_text("utf-8"), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
     keys = {*SEARCH_KEYS, *(key for kind in CONFIG_CLASSES.values() for key in kind().flat())}
     named = re.findall(r"(?:--set |`)((?:data|model|train|adversarial|search)\.[a-z_.]+)[`=]", text)
     assert set(named) - {"model.safetensors"} <= keys
