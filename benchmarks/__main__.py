@@ -9,7 +9,7 @@ from typing import Any
 
 from benchmarks import ours, peer
 from benchmarks.harness import Figure, isolated, report
-from cls_core.config import TextModel
+from cls_core.config.schema import TextModel
 
 Options = argparse.Namespace
 
@@ -19,7 +19,7 @@ def _job(options: Options) -> dict[str, Any]:
 
 
 def train(options: Options) -> Iterator[Figure]:
-    from cls_core.training.device import choose_device, native_precision
+    from cls_core.runtime.device import choose_device, native_precision
 
     job = {**_job(options), "batch_size": options.batch_size, "steps": options.steps}
     # In turns, so that a machine's slow spell hits all three.

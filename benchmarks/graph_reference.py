@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.harness import Figure, report
-from cls_core.graph.reading import read_graph
+from cls_core.tasks.graph.reading import read_graph
 
 
 def compare(folder: Path) -> Iterator[Figure]:

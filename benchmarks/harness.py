@@ -71,7 +71,7 @@ def _processor() -> str:
 def hardware() -> str:
     import torch
 
-    from cls_core.training.device import choose_device, native_precision
+    from cls_core.runtime.device import choose_device, native_precision
 
     device = choose_device("auto")
     name = torch.cuda.get_device_name() if device.type == "cuda" else _processor()

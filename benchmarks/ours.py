@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.peer import WARM_UP_STEPS
-from cls_core.config_file import load_config
+from cls_core.config.files import load_config
 
 
 def _trainer(data: str, settings: dict[str, Any]) -> Any:
-    from cls_core.task import read_dataset
+    from cls_core.tasks.interface import read_dataset
     from cls_core.training.loop import Trainer
 
     config = load_config(None, {"train.threads": 1, "train.patience": None, **settings}, data)
@@ -38,7 +38,7 @@ def train(data: str, model: str, max_len: int, batch_size: int, steps: int, whol
     _take_steps(trainer, WARM_UP_STEPS)
     speed = _take_steps(trainer, steps)
     if whole:
-        from cls_core.model_folder import model_files
+        from cls_core.models.folder import model_files
 
         trainer.advance()
         model_files(trainer)
@@ -55,7 +55,7 @@ def attacks(data: str, model: str, max_len: int, rounds: int = 10) -> dict[str, 
 
 def compiled(data: str, model: str, max_len: int, steps: int) -> dict[str, Any]:
     """What torch.compile of each layer costs at the start, and what it then gains."""
-    from cls_core.text.backbone import layer_list
+    from cls_core.tasks.text.backbone import layer_list
 
     settings = {"model.name": model, "data.max_len": max_len, "train.max_steps": 1000}
     plain, changed = _trainer(data, settings), _trainer(data, settings)
@@ -89,8 +89,8 @@ def predict(data: str, model: str, max_len: int) -> dict[str, Any]:
     import torch
 
     import cls_core
-    from cls_core.files import write_folder
-    from cls_core.model_folder import model_files
+    from cls_core.models.folder import model_files
+    from cls_core.runtime.files import write_folder
 
     settings = {"model.name": model, "data.max_len": max_len, "train.max_steps": 1, "model.head_init": "random"}
     trainer = _trainer(data, settings)

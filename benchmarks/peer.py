@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from cls_core.config_file import load_config
+from cls_core.config.files import load_config
 
 WARM_UP_STEPS = 5
 
@@ -13,7 +13,7 @@ WARM_UP_STEPS = 5
 def _encoded_splits(data: str, model: str, max_len: int) -> tuple[Any, dict[str, list[dict[str, Any]]], int]:
     from transformers import AutoTokenizer
 
-    from cls_core.task import read_dataset
+    from cls_core.tasks.interface import read_dataset
 
     dataset = read_dataset(load_config(data=data))
     tokenizer = AutoTokenizer.from_pretrained(model)
@@ -36,7 +36,7 @@ def _new_model(name: str, labels: int, _trial: Any = None) -> Any:
 def _arguments(tuned: bool, **settings: Any) -> Any:
     from transformers import TrainingArguments
 
-    from cls_core.training.device import choose_device, native_precision
+    from cls_core.runtime.device import choose_device, native_precision
 
     device = choose_device("auto")
     if tuned:
@@ -75,7 +75,7 @@ def predict(data: str, model: str, max_len: int) -> dict[str, Any]:
     import torch
     from transformers import pipeline
 
-    from cls_core.task import read_dataset
+    from cls_core.tasks.interface import read_dataset
 
     torch.set_num_threads(1)
     dataset = read_dataset(load_config(data=data))
@@ -92,7 +92,7 @@ def _accuracy(prediction: Any) -> dict[str, float]:
 
 def search(data: str, model: str, max_len: int, trials: int) -> dict[str, Any]:
     """From start to a saved model, which takes one more training since the search keeps no weights."""
-    from tune.cluster import ray_session
+    from tune.execution.cluster import ray_session
 
     with ray_session(None):
         from ray import tune

@@ -14,7 +14,7 @@ import numpy as np
 
 from benchmarks.generated_graph import write_graph
 from benchmarks.harness import ROOT, Figure, isolated, report
-from cls_core.config_file import load_config
+from cls_core.config.files import load_config
 
 
 def _write_rows(path: Path, count: int) -> None:
@@ -29,8 +29,8 @@ def _write_rows(path: Path, count: int) -> None:
 
 def prepare(data: str, task: str) -> dict[str, Any]:
     """Everything before training: reading, checking, splitting, and tokenizing or finding contexts."""
-    from cls_core.task import prepare_dataset, read_dataset, task_for
-    from cls_core.text.backbone import load_backbone
+    from cls_core.tasks.interface import prepare_dataset, read_dataset, task_for
+    from cls_core.tasks.text.backbone import load_backbone
 
     config = load_config(None, {"task": task}, data)
     # Imports and the tokenizer cost the same at any size, and would flatter the ratio.

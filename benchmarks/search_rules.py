@@ -15,16 +15,16 @@ from itertools import count
 from typing import Any
 
 from benchmarks.harness import Figure, report
-from cls_core.task import read_dataset
-from tune.agenda import Agenda
-from tune.coordinator import Coordinator
-from tune.jobs import Report
-from tune.plan import Plan, data_key
-from tune.records import Run
-from tune.resources import Node, Placement
-from tune.space import Dimension
-from tune.study import Study
-from tune.weights import Weights
+from cls_core.tasks.interface import read_dataset
+from tune.execution.coordinator import Coordinator
+from tune.execution.jobs import Report
+from tune.planning.plan import Plan, data_key
+from tune.planning.resources import Node, Placement
+from tune.stages.agenda import Agenda
+from tune.study.record import Study
+from tune.study.runs import Run
+from tune.study.space import Dimension
+from tune.study.weights import Weights
 
 _TRIALS, _WORKERS = 12, 2
 _ALTERNATIVES = [(2, "halving"), (4, "halving"), (7, "halving"), (10, "halving"), (4, "median"), (4, "none")]

@@ -5,10 +5,10 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from cls_core.errors import InputError, WorkFailed
+from cls_core.runtime.errors import InputError, WorkFailed
 
 if TYPE_CHECKING:
-    from cls_core.predictor import Predictor
+    from cls_core.models.predictor import Predictor
 
 __version__ = "0.1.0"
 __all__ = ["InputError", "WorkFailed", "load"]
@@ -16,6 +16,6 @@ __all__ = ["InputError", "WorkFailed", "load"]
 
 def load(model_dir: str | Path, *, device: str = "auto", precision: str = "auto") -> Predictor:
     """Open a model folder for prediction. Nothing is downloaded."""
-    from cls_core.predictor import Predictor
+    from cls_core.models.predictor import Predictor
 
     return Predictor(Path(model_dir), device=device, precision=precision)

@@ -8,11 +8,11 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from cls_core import load
-from cls_core.cli import add_inference_options, run_command, say
-from cls_core.terminal import format_metrics, format_table, show
+from cls_core.runtime.cli import add_inference_options, run_command, say
+from cls_core.runtime.terminal import format_metrics, format_table, show
 
 if TYPE_CHECKING:
-    from cls_core.predictor import Scores
+    from cls_core.models.predictor import Scores
 
 _MAX_MATRIX_CLASSES = 30
 _CONFUSIONS_SHOWN = 20

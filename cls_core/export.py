@@ -4,9 +4,9 @@ import argparse
 from importlib.util import find_spec
 from pathlib import Path
 
-from cls_core.cli import run_command
-from cls_core.errors import InputError
-from cls_core.files import replacing
+from cls_core.runtime.cli import run_command
+from cls_core.runtime.errors import InputError
+from cls_core.runtime.files import replacing
 
 
 def export_onnx(model_dir: str | Path, out: str | Path) -> Path:
@@ -17,7 +17,7 @@ def export_onnx(model_dir: str | Path, out: str | Path) -> Path:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} already holds something. Choose another --onnx folder; nothing was changed.")
 
-    from cls_core.text.onnx_export import write_onnx
+    from cls_core.models.onnx_export import write_onnx
 
     with replacing(out.resolve()) as draft:
         draft.mkdir()

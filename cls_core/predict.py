@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from cls_core import load
-from cls_core.cli import add_inference_options, positive_int, run_command
-from cls_core.errors import InputError
-from cls_core.files import replacing
-from cls_core.tables.writing import check_output_file, write_csv
+from cls_core.data.formats.writing import check_output_file, write_csv
+from cls_core.runtime.cli import add_inference_options, positive_int, run_command
+from cls_core.runtime.errors import InputError
+from cls_core.runtime.files import replacing
 
 
 def _write_lines(predictions: Iterable[dict[str, Any]], file: TextIO) -> None:

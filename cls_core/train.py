@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from cls_core.cli import add_set_option, run_command, say
+from cls_core.runtime.cli import add_set_option, run_command, say
 
 if TYPE_CHECKING:
-    from cls_core.training.run import Trained
+    from cls_core.models.training_run import Trained
 
 
 def train(
@@ -22,13 +22,13 @@ def train(
     overrides: Mapping[str, Any] | None = None,
 ) -> Trained:
     """Train from a config file, with `overrides` (dotted or nested keys) laid over it, into `out`."""
-    from cls_core.config_file import load_config
+    from cls_core.config.files import load_config
 
     run_config = load_config(config, overrides, data)
 
-    from cls_core.task import prepare_dataset, read_dataset
-    from cls_core.training.device import choose_device
-    from cls_core.training.run import run_training
+    from cls_core.models.training_run import run_training
+    from cls_core.runtime.device import choose_device
+    from cls_core.tasks.interface import prepare_dataset, read_dataset
 
     choose_device(run_config.train.device)
     dataset = prepare_dataset(read_dataset(run_config), [run_config])
@@ -37,8 +37,8 @@ def train(
 
 
 def _main(arguments: argparse.Namespace) -> None:
-    from cls_core.config_file import parse_assignments
-    from cls_core.terminal import format_metrics
+    from cls_core.config.files import parse_assignments
+    from cls_core.runtime.terminal import format_metrics
 
     overrides = parse_assignments(arguments.set)
     trained = train(arguments.config, data=arguments.data, out=arguments.out, overrides=overrides)

@@ -8,9 +8,9 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from cls_core.config import GraphConfig, TextConfig
-from cls_core.config_file import parse_config
-from tune.settings import SearchSettings
+from cls_core.config.files import parse_config
+from cls_core.config.schema import GraphConfig, TextConfig
+from tune.study.settings import SearchSettings
 
 PAGE = Path(__file__).with_name("config.md")
 _INTRODUCTION = """# Config reference

@@ -4,12 +4,12 @@ from pathlib import Path
 
 import pytest
 
-from cls_core.config import CONFIG_CLASSES
-from cls_core.errors import Problems
+from cls_core.config.schema import CONFIG_CLASSES
 from cls_core.export import export_onnx
+from cls_core.runtime.errors import Problems
 from cls_core.train import train
 from tests.tiny import ROOT
-from tune.search_file import SEARCH_KEYS, read_search_file
+from tune.planning.search_file import SEARCH_KEYS, read_search_file
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

@@ -15,8 +15,8 @@ def imported_by(path):
     ("folder", "forbidden"),
     [
         ("cls_core", ("tune", "ray", "optuna", "mlflow")),
-        ("cls_core/training", ("cls_core.text", "cls_core.graph")),
-        ("tune", ("cls_core.text", "cls_core.graph")),
+        ("cls_core/training", ("cls_core.tasks.text", "cls_core.tasks.graph")),
+        ("tune", ("cls_core.tasks.text", "cls_core.tasks.graph")),
     ],
 )
 def test_imports_run_one_way(folder, forbidden):

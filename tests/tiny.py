@@ -13,8 +13,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from cls_core.config_file import load_config
-from cls_core.task import prepare_dataset, read_dataset
+from cls_core.config.files import load_config
+from cls_core.tasks.interface import prepare_dataset, read_dataset
 from cls_core.training.loop import Trainer
 
 ROOT = Path(__file__).resolve().parent.parent

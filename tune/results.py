@@ -3,14 +3,14 @@
 import argparse
 from pathlib import Path
 
-from cls_core.cli import run_command, say
-from cls_core.errors import InputError, listing
+from cls_core.runtime.cli import run_command, say
+from cls_core.runtime.errors import InputError, listing
 
 
 def _main(arguments: argparse.Namespace) -> None:
-    from cls_core.tables.writing import check_output_file, write_csv
-    from tune.study import STUDIES, Study, study_names
-    from tune.summary import csv_table, summary
+    from cls_core.data.formats.writing import check_output_file, write_csv
+    from tune.reporting.summary import csv_table, summary
+    from tune.study.record import STUDIES, Study, study_names
 
     name, names = arguments.study, study_names()
     if name is None:

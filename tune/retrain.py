@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from cls_core.cli import add_set_option, positive_int, run_command
+from cls_core.runtime.cli import add_set_option, positive_int, run_command
 
 if TYPE_CHECKING:
     from tune.retraining import Retrained
@@ -31,8 +31,8 @@ def retrain(
 
 
 def format_retrained(retrained: Retrained) -> str:
-    from cls_core.terminal import format_table
-    from tune.summary import score_text
+    from cls_core.runtime.terminal import format_table
+    from tune.reporting.summary import score_text
 
     trial, metric = retrained.trial, str(retrained.models[0].config.train.metric)
     scores = [[model.metrics.get(split, {}).get(metric) for split in ("dev", "test")] for model in retrained.models]
@@ -53,7 +53,7 @@ def format_retrained(retrained: Retrained) -> str:
 
 
 def _main(arguments: argparse.Namespace) -> None:
-    from cls_core.config_file import parse_assignments
+    from cls_core.config.files import parse_assignments
 
     options = {name: getattr(arguments, name) for name in ("trial", "out", "data", "seeds", "fold_dev")}
     print(format_retrained(retrain(arguments.study, overrides=parse_assignments(arguments.set), **options)))

@@ -6,21 +6,21 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from cls_core import model_folder
-from cls_core.cli import say
-from cls_core.config import RunConfig
-from cls_core.config_file import apply_overrides, flatten, parse_config
-from cls_core.errors import InputError
-from cls_core.files import digest, json_bytes, write_file
-from cls_core.task import prepare_dataset, read_dataset
-from cls_core.training.device import choose_device
+from cls_core.config.files import apply_overrides, flatten, parse_config
+from cls_core.config.schema import RunConfig
+from cls_core.models import folder as model_folder
+from cls_core.models.training_run import Trained, run_training
+from cls_core.runtime.cli import say
+from cls_core.runtime.device import choose_device
+from cls_core.runtime.errors import InputError
+from cls_core.runtime.files import digest, json_bytes, write_file
+from cls_core.tasks.interface import prepare_dataset, read_dataset
 from cls_core.training.record import Evaluation
-from cls_core.training.run import Trained, run_training
-from tune.records import Run
-from tune.study import STUDIES, Study, study_lock
-from tune.study_tracking import tracking
-from tune.tracked_runs import TrackedRun, as_params, curves, prefixed, retrain_record
-from tune.weights import Weights
+from tune.study.record import STUDIES, Study, study_lock
+from tune.study.runs import Run
+from tune.study.weights import Weights
+from tune.tracking.session import tracking
+from tune.tracking.tracked_runs import TrackedRun, as_params, curves, prefixed, retrain_record
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from cls_core.cli import add_set_option, positive_int, run_command
+from cls_core.runtime.cli import add_set_option, positive_int, run_command
 
 if TYPE_CHECKING:
-    from tune.driver import SearchResult
-    from tune.plan import Plan
+    from tune.pipeline import SearchResult
+    from tune.planning.plan import Plan
 
 
 def _plan(
@@ -22,8 +22,8 @@ def _plan(
     overrides: Mapping[str, Any] | None,
     address: str | None,
 ) -> tuple[Plan, str | None]:
-    from tune.cluster import cluster_address, is_ray_running
-    from tune.plan import make_plan
+    from tune.execution.cluster import cluster_address, is_ray_running
+    from tune.planning.plan import make_plan
 
     address = cluster_address(address)
     changes = {**(overrides or {}), **({} if trials is None else {"search.trials": trials})}
@@ -42,20 +42,20 @@ def search(
     """Run a study to its end, under ./mlruns. Called again, it continues, extends or just returns it."""
     plan, address = _plan(space, data, trials, name, overrides, address)
 
-    from tune.driver import run_study
+    from tune.pipeline import run_study
 
     return run_study(plan, address)
 
 
 def _main(arguments: argparse.Namespace) -> None:
-    from cls_core.config_file import parse_assignments
+    from cls_core.config.files import parse_assignments
 
     options = {name: getattr(arguments, name) for name in ("data", "trials", "name", "address")}
     options["overrides"] = parse_assignments(arguments.set)
     if arguments.dry_run:
         plan, address = _plan(arguments.space, **options)
 
-        from tune.driver import describe_plan
+        from tune.pipeline import describe_plan
 
         print(describe_plan(plan, address))
         return

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from cls_core.config import Adversarial
+from cls_core.config.schema import Adversarial
 
 
 def _unit(gradient: Tensor) -> Tensor:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import torch
 
-from cls_core.task import Batch, Examples, Network, to_device
-from cls_core.training.device import Runtime
+from cls_core.runtime.device import Runtime
+from cls_core.tasks.interface import Batch, Examples, Network, to_device
 
 # Rows sorted by length together, and so the rows that `predict` holds in memory.
 BLOCK_ROWS = 4096

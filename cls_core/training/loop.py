@@ -11,14 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cls_core.config import RunConfig
-from cls_core.dataset import Dataset
-from cls_core.decisions import Calibration, calibrate, judge
-from cls_core.errors import Diverged
-from cls_core.metrics import Outcomes, choose_metric, score
-from cls_core.task import Batch, task_for, to_device
+from cls_core.config.schema import RunConfig
+from cls_core.data.dataset import Dataset
+from cls_core.runtime.device import Runtime, keep_freed_memory
+from cls_core.runtime.errors import Diverged
+from cls_core.scoring.decisions import Calibration, calibrate, judge
+from cls_core.scoring.metrics import Outcomes, choose_metric, score
+from cls_core.tasks.interface import Batch, task_for, to_device
 from cls_core.training.adversarial import Passes
-from cls_core.training.device import Runtime, keep_freed_memory
 from cls_core.training.inference import infer
 from cls_core.training.loss import Loss
 from cls_core.training.optimizer import Updater, warmup_steps

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from cls_core.labels import Labels
+from cls_core.scoring.problem import Labels
 
 
 class Loss:

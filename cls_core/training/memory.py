@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 import torch
 
-from cls_core.config import RunConfig
-from cls_core.dataset import Dataset
-from cls_core.errors import OutOfMemory, first_line
-from cls_core.training.device import is_out_of_memory
+from cls_core.config.schema import RunConfig
+from cls_core.data.dataset import Dataset
+from cls_core.runtime.device import is_out_of_memory
+from cls_core.runtime.errors import OutOfMemory, first_line
 from cls_core.training.loop import Trainer
 from cls_core.training.record import Evaluation
 

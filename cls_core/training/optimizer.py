@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cls_core.config import Train
-from cls_core.task import Network
-from cls_core.training.device import Runtime
+from cls_core.config.schema import Train
+from cls_core.runtime.device import Runtime
+from cls_core.tasks.interface import Network
 
 
 def parameter_groups(network: Network, settings: Train) -> list[dict[str, Any]]:

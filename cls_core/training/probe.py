@@ -4,10 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cls_core.dataset import Split
-from cls_core.recent import Recent
-from cls_core.task import Setup
-from cls_core.training.device import Runtime
+from cls_core.data.dataset import Split
+from cls_core.runtime.device import Runtime
+from cls_core.runtime.recent import Recent
+from cls_core.tasks.interface import Setup
 from cls_core.training.inference import infer
 from cls_core.training.loss import Loss
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from cls_core.metrics import direction
+from cls_core.scoring.metrics import direction
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import torch
 from torch.func import functional_call
 from torch.nn import functional
 
-from cls_core.config import Adversarial
+from cls_core.config.schema import Adversarial
 from cls_core.training.adversarial import Passes
 from tests.tiny import make_trainer
 

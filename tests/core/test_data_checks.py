@@ -5,10 +5,10 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from cls_core.config_file import load_config
-from cls_core.errors import InputError
-from cls_core.splitting import hold_out
-from cls_core.task import read_dataset
+from cls_core.config.files import load_config
+from cls_core.data.splitting import hold_out
+from cls_core.runtime.errors import InputError
+from cls_core.tasks.interface import read_dataset
 
 GOOD = "text,label\n" + "".join(f"text number {index},{'ab'[index % 2]}\n" for index in range(10))
 

@@ -12,8 +12,8 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from cls_core.config_file import load_config
-from cls_core.task import read_dataset
+from cls_core.config.files import load_config
+from cls_core.tasks.interface import read_dataset
 
 ROWS = [
     ("Le café était très bon, merci", "pos"),

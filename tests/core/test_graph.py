@@ -9,11 +9,11 @@ from scipy import sparse
 from scipy.sparse.csgraph import shortest_path
 
 import cls_core
-from cls_core.config_file import load_config
-from cls_core.errors import InputError
-from cls_core.graph import nodes
-from cls_core.graph.structure import MAX_HOPS, find_contexts, find_roles
-from cls_core.task import prepare_dataset, read_dataset, task_for
+from cls_core.config.files import load_config
+from cls_core.runtime.errors import InputError
+from cls_core.tasks.graph import nodes
+from cls_core.tasks.graph.structure import MAX_HOPS, find_contexts, find_roles
+from cls_core.tasks.interface import prepare_dataset, read_dataset, task_for
 from cls_core.train import train
 from tests.tiny import make_trainer
 

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import cls_core
-from cls_core import predictor
-from cls_core.errors import InputError
+from cls_core.models import predictor
+from cls_core.runtime.errors import InputError
 from cls_core.train import train
 from tests.tiny import command, write_texts
 

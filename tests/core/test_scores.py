@@ -6,10 +6,10 @@ from scipy import stats
 from scipy.special import softmax
 from sklearn import metrics as reference
 
-from cls_core import metrics
-from cls_core.config import Train
-from cls_core.decisions import calibrate, decide
-from cls_core.labels import Labels
+from cls_core.config.schema import Train
+from cls_core.scoring import metrics
+from cls_core.scoring.decisions import calibrate, decide
+from cls_core.scoring.problem import Labels
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 seeds = st.integers(0, 10_000).map(np.random.default_rng)

@@ -6,13 +6,13 @@ from pathlib import Path
 import pytest
 
 import cls_core
-from cls_core.config import CONFIG_CLASSES
-from cls_core.metrics import direction
-from cls_core.task import read_dataset
+from cls_core.config.schema import CONFIG_CLASSES
+from cls_core.scoring.metrics import direction
+from cls_core.tasks.interface import read_dataset
 from cls_core.train import train
 from cls_core.training.loop import Trainer
 from tests.tiny import finish, make_trainer
-from tune.space_parsing import NOT_SEARCHABLE
+from tune.planning.space_parsing import NOT_SEARCHABLE
 
 
 @pytest.fixture(params=["single_label", "pair", "multi_label", "regression", "chunks", "graph"])

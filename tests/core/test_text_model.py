@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 from transformers import AutoModel, AutoTokenizer
 
 import cls_core
-from cls_core.config import TextModel
-from cls_core.dropout import cheap_dropout
-from cls_core.errors import InputError
-from cls_core.text.backbone import layer_list
-from cls_core.text.batching import pack
-from cls_core.text.encoding import Cutter, Tokens
+from cls_core.config.schema import TextModel
+from cls_core.runtime.errors import InputError
+from cls_core.tasks.dropout import cheap_dropout
+from cls_core.tasks.text.backbone import layer_list
+from cls_core.tasks.text.batching import pack
+from cls_core.tasks.text.encoding import Cutter, Tokens
 from cls_core.train import train
 from cls_core.training.inference import infer
 from tests.tiny import FAMILIES, finish, make_trainer

@@ -7,9 +7,9 @@ import pytest
 import torch
 from filelock import FileLock
 
-from cls_core import files
-from cls_core.config import Train
-from cls_core.errors import Diverged, InputError, OutOfMemory
+from cls_core.config.schema import Train
+from cls_core.runtime import files
+from cls_core.runtime.errors import Diverged, InputError, OutOfMemory
 from cls_core.train import train
 from cls_core.training.inference import infer
 from cls_core.training.loop import Trainer

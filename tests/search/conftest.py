@@ -5,10 +5,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from tune import driver, report, study_tracking
-from tune.coordinator import Coordinator
-from tune.resources import Node, Placement
-from tune.worker import Worker
+from tune import pipeline as driver
+from tune.execution.coordinator import Coordinator
+from tune.execution.worker import Worker
+from tune.planning.resources import Node, Placement
+from tune.reporting import report
+from tune.tracking import session as study_tracking
 
 SPACE = {"train.lr": {"low": 1e-4, "high": 3e-2, "log": True}, "model.pooling": ["mean", "cls", "max"]}
 

@@ -14,8 +14,8 @@ import pytest
 import cls_core
 from tests.search.processes import PATIENCE, free_port, started, tracked_runs, wait_until
 from tests.tiny import command
-from tune.cluster import offline_ray
-from tune.study import Study
+from tune.execution.cluster import offline_ray
+from tune.study.record import Study
 
 
 @pytest.fixture

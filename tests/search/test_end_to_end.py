@@ -19,7 +19,7 @@ from cls_core.train import train
 from tests.search.conftest import SPACE
 from tests.search.processes import answers, fetch, free_port, started, tracked_runs, wait_until
 from tests.tiny import TOPICS, command, sentence, write_texts
-from tune.study import Study
+from tune.study.record import Study
 
 MARKUP = "<b>R&D</b>"
 SCRIPT = "</script><img src=x onerror=alert(1)> 体育"
@@ -112,7 +112,9 @@ def test_the_registered_model_is_served_from_its_bundled_code(searched, study):
     expected = cls_core.load(study.folder / "model", precision="fp32").predict(texts)
     assert served == [pytest.approx(prediction, abs=1e-3) for prediction in expected]
     (requirements,) = Path("mlruns").rglob("requirements.txt")
-    assert "torch==" in requirements.read_text() and (requirements.parent / "code/cls_core/predictor.py").exists()
+    assert (
+        "torch==" in requirements.read_text() and (requirements.parent / "code/cls_core/models/predictor.py").exists()
+    )
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import cls_core
 from tests.search.processes import PATIENCE, started, tracked_runs, wait_until
-from tune.study import Study
+from tune.study.record import Study
 
 SEARCH = ("-m", "tune.search", "--space", "space.yaml", "--trials")
 STUDY = Path("mlruns/studies/space")

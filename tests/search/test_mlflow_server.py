@@ -3,12 +3,12 @@ import socket
 from contextlib import contextmanager
 from pathlib import Path
 
-from cls_core.files import read_folder
+from cls_core.runtime.files import read_folder
 from tests.search.processes import PATIENCE, answers, free_port, started, tracked_runs, wait_until
 from tune.search import search
-from tune.study import Study
-from tune.tracked_runs import TrackedRun
-from tune.tracking import Tracker, without_credentials
+from tune.study.record import Study
+from tune.tracking.tracked_runs import TrackedRun
+from tune.tracking.tracker import Tracker, without_credentials
 
 PASSWORD = "s3cret-word"
 

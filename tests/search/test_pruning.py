@@ -1,7 +1,7 @@
 import pytest
 
 from cls_core.training.record import Evaluation
-from tune.pruning import progress_curve, should_prune
+from tune.stages.pruning import progress_curve, should_prune
 
 
 def history(scores, epochs, metric="accuracy", warm_epochs=0, loss=1.0):

@@ -5,12 +5,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cls_core.errors import InputError, Problems
+from cls_core.runtime.errors import InputError, Problems
 from tests.tiny import command
-from tune.plan import make_plan
-from tune.resources import Node, choose_placement
-from tune.search_file import SHIPPED_SPACES, read_search_file
-from tune.settings import SearchSettings
+from tune.planning.plan import make_plan
+from tune.planning.resources import Node, choose_placement
+from tune.planning.search_file import SHIPPED_SPACES, read_search_file
+from tune.study.settings import SearchSettings
 
 ATTACKS = {
     "adversarial.epsilon": {"low": 0.1, "high": 2.0, "log": True, "when": {"adversarial.method": ["fgm", "pgd"]}},

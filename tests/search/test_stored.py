@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 
 import cls_core
-from cls_core.config_file import load_config
+from cls_core.config.files import load_config
 from cls_core.train import train
 from tests.tiny import ROOT, command
 from tune.search import search
-from tune.study import Study
+from tune.study.record import Study
 
 STUDY = Path("mlruns/studies/space")
 

@@ -10,16 +10,17 @@ import pytest
 import torch
 
 import cls_core
-from cls_core import files
-from cls_core.errors import InputError, WorkFailed
-from cls_core.predictor import Predictor
+from cls_core.models.predictor import Predictor
+from cls_core.runtime import files
+from cls_core.runtime.errors import InputError, WorkFailed
 from cls_core.training.loop import Trainer
 from tests.tiny import command
-from tune import agenda, driver, latency
+from tune import pipeline as driver
+from tune.reporting.summary import latency_front
 from tune.retrain import retrain
 from tune.search import search
-from tune.study import Study, study_lock
-from tune.summary import latency_front
+from tune.stages import agenda, latency
+from tune.study.record import Study, study_lock
 
 pytestmark = pytest.mark.usefixtures("without_ray")
 STUDY = Path("mlruns/studies/space")

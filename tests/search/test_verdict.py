@@ -6,15 +6,15 @@ import optuna
 import pytest
 from scipy.stats import norm
 
-from cls_core.config import TextConfig
-from cls_core.labels import Labels
-from cls_core.metrics import Outcomes
+from cls_core.config.schema import TextConfig
+from cls_core.scoring.metrics import Outcomes
+from cls_core.scoring.problem import Labels
 from cls_core.training.record import Evaluation
-from tune import uncertainty
-from tune.advice import advise, importances
-from tune.records import Conclusion, Outcome, Run
-from tune.space import Dimension, Space
-from tune.summary import verdict_word
+from tune.reporting.advice import advise, importances
+from tune.reporting.summary import verdict_word
+from tune.stages import uncertainty
+from tune.study.runs import Conclusion, Outcome, Run
+from tune.study.space import Dimension, Space
 
 
 @pytest.mark.parametrize(("rows", "seed_spread"), [(150, 0.0), (150, 0.1), (1500, 0.1)])

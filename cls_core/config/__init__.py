@@ -1,0 +1,1 @@
+"""The run config: its schema, its files and overrides, and its migrations."""

@@ -1,0 +1,1 @@
+"""From files to splits: formats, then columns and labels, then train, dev and test."""

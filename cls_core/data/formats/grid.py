@@ -1,0 +1,110 @@
+"""Turns the raw rows of a CSV file or a sheet into a table: finds the header and checks each row's width."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
+from typing import Any
+
+from cls_core.data.formats.table import SAMPLE_ROWS, ReadOptions, Row, Table, column_key, is_empty, is_number
+from cls_core.runtime.errors import InputError
+
+_MAX_TITLE_ROWS = 10
+_MAX_NAME_WORDS = 4
+_MAX_NAME_CHARACTERS = 40
+
+
+def _filled(cells: Sequence[Any]) -> int:
+    return sum(not is_empty(cell) for cell in cells)
+
+
+def _extent(cells: Sequence[Any]) -> int:
+    return max((index + 1 for index, cell in enumerate(cells) if not is_empty(cell)), default=0)
+
+
+def _is_header(cells: Sequence[Any], below: Sequence[Sequence[Any]], options: ReadOptions) -> bool:
+    names = {index: str(cell).strip() for index, cell in enumerate(cells) if not is_empty(cell)}
+    is_counting = list(names.values()) == [str(index) for index in range(len(names))]
+    if len(names) > 1 and is_counting and not options.numeric_rows:
+        return True  # pandas numbers unnamed columns
+    known = sum(column_key(name) in options.known_names for name in names.values())
+    if known >= min(2, len(cells)):
+        return True
+    columns = [
+        [str(row[index]).strip() for row in below if index < len(row) and not is_empty(row[index])] for index in names
+    ]
+    # A value that its column repeats is data, even if it is a word like `review`.
+    if any(is_number(name) or name in column for name, column in zip(names.values(), columns, strict=True)):
+        return False
+    if known:
+        return True
+    short = all(len(name) <= _MAX_NAME_CHARACTERS and len(name.split()) <= _MAX_NAME_WORDS for name in names.values())
+    # An unknown word counts as a name only above numbers or above values that all repeat.
+    stands_out = any(
+        column and (all(map(is_number, column)) or min(Counter(column).values()) > 1) for column in columns
+    )
+    return len(cells) > 1 and short and stands_out
+
+
+def _header_position(rows: Sequence[Sequence[Any]], options: ReadOptions) -> int | None:
+    """The header's index among the non-blank rows. Rows above it that fill few cells are titles."""
+    if options.header is False:
+        return None
+    usual = Counter(_filled(row) for row in rows).most_common(1)[0][0]
+    usual_length = Counter(len(row) for row in rows).most_common(1)[0][0]
+    for position, cells in enumerate(rows[: _MAX_TITLE_ROWS + 1]):
+        has_known_name = any(column_key(cell) in options.known_names for cell in cells)
+        is_short = _filled(cells) < usual and (_filled(cells) == 1 or len(cells) < usual_length)
+        if is_short and not has_known_name:
+            continue
+        if options.header or _is_header(cells, rows[position + 1 :], options):
+            return position
+        if _filled(cells) >= usual:
+            break
+    return None
+
+
+def _checked(table: Table, rows: Iterable[Row], header: Sequence[Any] | None) -> Iterator[Row]:
+    width = table.width
+    blank_lines: list[int] = []
+    for number, cells in rows:
+        if not cells:
+            # In a one-column file an empty line is a row without text, unless only empty lines follow.
+            if width == 1:
+                blank_lines.append(number)
+            continue
+        if blank_lines:
+            yield from ((blank, [""]) for blank in blank_lines)
+            blank_lines.clear()
+        if width > 1 and cells == header:
+            continue  # files joined end to end repeat it
+        if len(cells) != width:
+            if not _filled(cells):
+                cells = [""] * width
+            elif len(cells) < width or _extent(cells) > width:
+                raise InputError(
+                    f"{table.place(number)} has {len(cells)} fields where the other rows have {width}. "
+                    "Put double quotes around a text that holds the separator, or add the missing field."
+                )
+        yield number, cells[:width]
+
+
+def table_from_grid(source: str, rows: Iterator[Row], options: ReadOptions, unit: str = "line") -> Table:
+    first = list(islice(rows, SAMPLE_ROWS))
+    filled = [(number, cells) for number, cells in first if _filled(cells)]
+    if not filled:
+        raise InputError(f"{source} is empty. Give a file with at least one row.")
+    position = _header_position([cells for _, cells in filled], options)
+    if position is None:
+        header, start = None, 0
+        length = Counter(len(cells) for _, cells in filled).most_common(1)[0][0]
+        width = max(_extent(cells) for _, cells in filled if len(cells) == length)
+        table = Table(source, None, width, iter(()), unit)
+    else:
+        start, header = filled[position]
+        width = _extent(header)
+        names = ["" if is_empty(cell) else str(cell).strip() for cell in header]
+        if any(_extent(cells) > width for _, cells in filled[position:]):
+            width = len(header)
+        table = Table(source, names[:width], width, iter(()), unit)
+    table.rows = _checked(table, chain((row for row in first if row[0] > start), rows), header)
+    return table

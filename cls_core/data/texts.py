@@ -1,0 +1,79 @@
+"""Texts or pairs as the inputs of a split."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from cls_core.data.formats.table import MAX_CELL_CHARACTERS
+from cls_core.runtime.errors import InputError
+
+
+def clean_text(cell: Any) -> str:
+    """Raises ValueError with the reason where the cell cannot be a text."""
+    if not isinstance(cell, str):
+        if isinstance(cell, list | tuple | dict | bytes):
+            raise ValueError(f"expected a text, found a {type(cell).__name__}. Give each text as one string")
+        return "" if cell is None or cell != cell else str(cell)
+    if len(cell) > MAX_CELL_CHARACTERS:
+        raise ValueError(f"the text passes the limit of {MAX_CELL_CHARACTERS:,} characters. Shorten it")
+    if not cell.isascii():
+        # Half an emoji, as cut tweets have, is not valid Unicode and would stop the tokenizer.
+        cell = cell.encode(errors="replace").decode()
+    return cell.strip().replace("\r\n", "\n")
+
+
+@dataclass(frozen=True)
+class Texts:
+    # One list of texts, or two for pairs.
+    columns: tuple[list[str], ...]
+
+    def __len__(self) -> int:
+        return len(self.columns[0])
+
+    @cached_property
+    def fingerprint(self) -> str:
+        content = hashlib.sha256()
+        for column in self.columns:
+            for text in column:
+                content.update(text.encode() + b"\0")
+        return content.hexdigest()[:16]
+
+    def take(self, indices: Sequence[int] | np.ndarray) -> "Texts":
+        return Texts(tuple([column[index] for index in indices] for column in self.columns))
+
+    def joined(self, other: "Texts") -> "Texts":
+        return Texts(tuple(ours + theirs for ours, theirs in zip(self.columns, other.columns, strict=True)))
+
+    def is_blank(self, index: int) -> bool:
+        return not all(column[index] for column in self.columns)
+
+    def describe(self, index: int) -> str:
+        return " ‖ ".join(column[index] for column in self.columns)
+
+    def identify(self, index: int) -> dict[str, Any]:
+        return {}
+
+    def keys(self) -> list[str]:
+        """Equal for texts that differ only in case or spacing, which a model can hardly tell apart."""
+        return [" ".join("\0".join(row).casefold().split()) for row in zip(*self.columns, strict=True)]
+
+
+def texts_from_values(values: Any, width: int) -> Texts:
+    if isinstance(values, str) or hasattr(values, "columns") or isinstance(values, dict):
+        raise InputError('predict takes a list, such as ["one text"] or, for pairs, [("first", "second")].')
+    columns: tuple[list[str], ...] = tuple([] for _ in range(width))
+    for index, value in enumerate(values):
+        cells = value if isinstance(value, list | tuple | np.ndarray) else [value]
+        if len(cells) != width:
+            wanted = "one text" if width == 1 else "a pair of texts (on the command line, --text twice)"
+            raise InputError(f"Input {index} has {len(cells)} text(s), and this model takes {wanted}.")
+        try:
+            for column, cell in zip(columns, cells, strict=True):
+                column.append(clean_text(cell))
+        except ValueError as error:
+            raise InputError(f"Input {index}: {error}.") from None
+    return Texts(columns)

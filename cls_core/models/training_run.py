@@ -1,0 +1,147 @@
+"""One training from start to model folder, resumable from its last evaluation."""
+
+import json
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock, Timeout
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from cls_core.config.files import parse_config
+from cls_core.config.schema import DATA_PATH_KEYS, RunConfig
+from cls_core.data.dataset import Dataset
+from cls_core.models import folder as model_folder
+from cls_core.models.predictor import Predictor
+from cls_core.runtime.errors import InputError, WorkFailed, first_line, listing
+from cls_core.runtime.files import PARTIAL_SUFFIX, json_bytes, replacing, write_file
+from cls_core.training.loop import Trainer
+from cls_core.training.memory import ShrinkingRun
+from cls_core.training.record import Evaluation
+
+_REQUEST = "request.json"
+_CHECKPOINT = "checkpoint.pt"
+_LOCK = ".lock"
+# Evaluations that come faster than this many checkpoint writes are not all saved.
+_WORK_PER_CHECKPOINT = 10
+
+
+@dataclass(frozen=True)
+class Trained:
+    folder: Path
+    config: RunConfig
+    # The content of metrics.json.
+    metrics: dict[str, Any]
+
+
+def _request(config: RunConfig, dataset: Dataset) -> dict[str, Any]:
+    """What was asked for. Data counts by its content, so it may move."""
+    settings = {key: value for key, value in config.flat().items() if key not in DATA_PATH_KEYS}
+    return {**settings, **{f"the {name} data": value for name, value in dataset.fingerprints.items()}}
+
+
+def _refuse_other_content(out: Path, request: dict[str, Any]) -> None:
+    if (out / _REQUEST).is_file():
+        earlier = json.loads((out / _REQUEST).read_bytes())
+        if changed := [key for key, value in request.items() if earlier.get(key, value) != value]:
+            raise InputError(
+                f"{out} holds another training, which differs in: {listing(changed)}. "
+                "Choose another --out, or delete the folder."
+            )
+    elif out.exists() and (
+        not out.is_dir() or any(p.name != _LOCK and p.suffix != PARTIAL_SUFFIX for p in out.iterdir())
+    ):
+        raise InputError(f"{out} already holds something else. Choose another --out; nothing was changed.")
+
+
+@contextmanager
+def _claim(out: Path, request: dict[str, Any]) -> Iterator[None]:
+    _refuse_other_content(out, request)
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(out / _LOCK)
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise InputError(f"Another training is writing to {out}. Wait for it, or choose another --out.") from None
+    except OSError as error:
+        raise InputError(f"Cannot write to {out} ({error.strerror}). Choose another --out.") from None
+    try:
+        _refuse_other_content(out, request)
+        write_file(out / _REQUEST, json_bytes(request))
+        yield
+    except BaseException:
+        if not (out / _CHECKPOINT).exists() and not model_folder.is_complete(out):
+            # Nothing here is worth keeping, so the folder stays free for a corrected command.
+            (out / _REQUEST).unlink(missing_ok=True)
+        raise
+    finally:
+        (out / _LOCK).unlink(missing_ok=True)
+        lock.release()
+
+
+def _save_checkpoint(run: ShrinkingRun, path: Path) -> None:
+    trainer = run.trainer
+    try:
+        with replacing(path) as draft:
+            torch.save({"config": trainer.config.flat(), "trainer": trainer.state_dict()}, draft)
+    except RuntimeError as error:
+        raise WorkFailed(f"Could not write {path} ({first_line(error)}). Free disk space and run it again.") from None
+
+
+def _start_or_resume(config: RunConfig, dataset: Dataset, path: Path, console: Console) -> ShrinkingRun:
+    if not path.exists():
+        return ShrinkingRun(config, dataset)
+    saved = torch.load(path, map_location="cpu", weights_only=True)
+    paths = {key: value for key, value in config.flat().items() if key in DATA_PATH_KEYS}
+    run = ShrinkingRun(parse_config({**saved["config"], **paths}), dataset)
+    run.trainer.load_state_dict(saved["trainer"])
+    console.print(f"Resuming from step {run.trainer.step:,}.")
+    return run
+
+
+def _describe(evaluation: Evaluation, trainer: Trainer) -> str:
+    line = f"epoch {evaluation.epoch:.3g}, step {evaluation.step:,}: train loss {evaluation.train_loss:.4f}"
+    if trainer.config.data.fold_dev:
+        return line
+    best = " (best)" if trainer.best is evaluation else ""
+    return f"{line}, dev {trainer.metric} {evaluation.metrics[trainer.metric]:.4f}{best}"
+
+
+def _fit(config: RunConfig, dataset: Dataset, checkpoint: Path) -> Trainer:
+    console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+    run = _start_or_resume(config, dataset, checkpoint, console)
+    columns = (TextColumn("training"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
+    next_checkpoint = 0.0
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+        bar = progress.add_task("training", total=None)
+        while True:
+            asked = run.config
+            evaluation = run.advance(lambda t: progress.update(bar, completed=t.step, total=t.last_step))
+            if run.config is not asked:
+                console.print(f"Out of memory: started again with batches of {run.config.train.batch_size}.")
+            if not run.trainer.done and (started := time.monotonic()) >= next_checkpoint:
+                _save_checkpoint(run, checkpoint)
+                next_checkpoint = started + (time.monotonic() - started) * _WORK_PER_CHECKPOINT
+            console.print(_describe(evaluation, run.trainer))
+            if run.trainer.done:
+                return run.trainer
+
+
+def run_training(config: RunConfig, dataset: Dataset, out: Path) -> Trained:
+    """Asked again for a training that `out` already holds, it returns that one."""
+    with _claim(out, _request(config, dataset)):
+        if not model_folder.is_complete(out):
+            for name, content in model_folder.model_files(_fit(config, dataset, out / _CHECKPOINT)).items():
+                write_file(out / name, content)
+        (out / _CHECKPOINT).unlink(missing_ok=True)
+        metrics = model_folder.read_metrics(out)
+        if dataset.test and "test" not in metrics:
+            # Scored through the saved folder, so the figure is the one that `evaluate` gives.
+            metrics["test"] = Predictor(out, device=config.train.device).score(dataset.test).metrics
+            model_folder.write_metrics(out, metrics)
+    return Trained(out, model_folder.read_description(out).config, metrics)

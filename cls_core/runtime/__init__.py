@@ -1,0 +1,1 @@
+"""What every part needs of the machine: devices, files, the terminal and errors."""

@@ -1,0 +1,81 @@
+"""What every command shares: exit codes, signals, and where output goes."""
+
+import argparse
+import io
+import os
+import shlex
+import signal
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import NoReturn
+
+from cls_core.runtime.errors import InputError, WorkFailed
+
+
+class Terminated(KeyboardInterrupt):
+    """SIGTERM, handled like Ctrl-C."""
+
+
+def interruption(signal_number: int) -> KeyboardInterrupt:
+    return Terminated() if signal_number == signal.SIGTERM else KeyboardInterrupt()
+
+
+def say(message: str) -> None:
+    """Progress and notes go to standard error, which leaves standard output to the results."""
+    print(message, file=sys.stderr, flush=True)
+
+
+def positive_int(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 up")
+    return int(text)
+
+
+def add_set_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="change one setting, such as train.epochs=3; the value is YAML; may be repeated",
+    )
+
+
+def add_inference_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", default="auto", help="auto, cpu, cuda, cuda:N or mps")
+    parser.add_argument(
+        "--precision",
+        default="auto",
+        choices=["auto", "fp32", "bf16", "fp16"],
+        help="auto: the precision of training where this machine has it natively, else fp32",
+    )
+    parser.add_argument("--text-column", action="append", metavar="NAME", help="give it twice for pairs")
+    parser.add_argument("--encoding", help="the file's encoding, if it is not detected rightly")
+
+
+def run_command(parser: argparse.ArgumentParser, work: Callable[[argparse.Namespace], None]) -> NoReturn:
+    def interrupt(signal_number: int, _frame: FrameType | None) -> None:
+        raise interruption(signal_number)
+
+    arguments = parser.parse_args()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a label need not fit the terminal's encoding
+    signal.signal(signal.SIGINT, interrupt)
+    signal.signal(signal.SIGTERM, interrupt)
+    try:
+        work(arguments)
+        sys.stdout.flush()
+    except InputError as error:
+        say(f"error: {error}")
+        sys.exit(2)
+    except BrokenPipeError:
+        # The reader (`| head`) has all that it wants; keep Python's last flush quiet too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (WorkFailed, OSError) as error:
+        say(f"failed: {error}")
+        sys.exit(1)
+    except KeyboardInterrupt as stop:
+        say(f"\nInterrupted. To continue:\n  {parser.prog} {shlex.join(sys.argv[1:])}")
+        sys.exit(143 if isinstance(stop, Terminated) else 130)
+    sys.exit(0)

@@ -1,0 +1,1 @@
+"""One object per problem, with its targets, loss, metrics and decisions."""

@@ -1,0 +1,1 @@
+"""What can be classified: the task interface, and its text and graph implementations."""

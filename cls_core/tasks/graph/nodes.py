@@ -1,0 +1,75 @@
+"""A graph, and some of its nodes as the inputs of a split."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from cls_core.data.dataset import array_digest
+from cls_core.runtime.files import digest
+from cls_core.tasks.graph.structure import Contexts, find_contexts, find_roles, normalised
+
+
+@dataclass(eq=False)
+class Graph:
+    ids: list[str]
+    features: sparse.csr_array
+    # Symmetric, of ones, with an empty diagonal.
+    adjacency: sparse.csr_array
+    # The feature columns' names, if the node table has a header.
+    feature_names: list[str] | None = None
+    _contexts: Contexts | None = None
+    _roles: dict[int, np.ndarray] = field(default_factory=dict)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        arrays = [part for m in (self.features, self.adjacency) for part in (m.indptr, m.indices, m.data)]
+        return digest([array_digest(array) for array in arrays])
+
+    @cached_property
+    def smoothing(self) -> sparse.csr_array:
+        """N(A + I)."""
+        return normalised(self.adjacency + sparse.eye_array(len(self.ids), format="csr"))
+
+    def roles(self, rounds: int) -> np.ndarray:
+        if rounds not in self._roles:
+            self._roles[rounds] = find_roles(self.adjacency, rounds)
+        return self._roles[rounds]
+
+    def contexts(self, k: int) -> Contexts:
+        """Kept for the largest k so far, and travels with the graph to the workers."""
+        if self._contexts is None or self._contexts.nodes.shape[1] < k:
+            self._contexts = find_contexts(self.adjacency, k)
+        found = self._contexts
+        return Contexts(found.nodes[:, :k], found.scores[:, :k], found.hops[:, :k])
+
+
+@dataclass(frozen=True)
+class Nodes:
+    graph: Graph
+    indices: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return digest([self.graph.fingerprint, array_digest(self.indices)])
+
+    def take(self, indices: Sequence[int] | np.ndarray) -> "Nodes":
+        return Nodes(self.graph, self.indices[indices])
+
+    def joined(self, other: "Nodes") -> "Nodes":
+        return Nodes(self.graph, np.concatenate([self.indices, other.indices]))
+
+    def is_blank(self, index: int) -> bool:
+        return False
+
+    def describe(self, index: int) -> str:
+        return f"node {self.graph.ids[self.indices[index]]}"
+
+    def identify(self, index: int) -> dict[str, Any]:
+        return {"id": self.graph.ids[self.indices[index]]}

@@ -1,0 +1,85 @@
+"""The graph task, as training, prediction and search see it."""
+
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cls_core.config.schema import GraphConfig
+from cls_core.data.dataset import Columns, Dataset, Inputs, Split
+from cls_core.runtime.errors import InputError, Problems, first_line
+from cls_core.scoring.problem import Labels
+from cls_core.tasks.graph.model import SCHEMA_FILE, GraphBert, Schema
+from cls_core.tasks.graph.nodes import Nodes
+from cls_core.tasks.graph.reading import GraphFiles, read_graph, read_graph_dataset
+from cls_core.tasks.interface import Setup, Source, Task
+
+
+def _nodes(split: Split) -> Nodes:
+    assert isinstance(split.inputs, Nodes)
+    return split.inputs
+
+
+def _read_for(network: GraphBert, folder: str | Path, encoding: str | None) -> GraphFiles:
+    schema = network.schema
+    files = read_graph(Path(folder), encoding, schema.feature_count)
+    if schema.feature_names and files.graph.feature_names not in (None, schema.feature_names):
+        raise InputError(
+            f"{files.nodes.source} has other feature columns than training had. Name and order them alike."
+        )
+    return files
+
+
+class GraphTask(Task[GraphConfig, GraphBert]):
+    def read_dataset(self, config: GraphConfig) -> Dataset:
+        return read_graph_dataset(config.data)
+
+    def prepare(self, dataset: Dataset, configs: Sequence[GraphConfig]) -> Dataset:
+        problems = Problems()
+        for model in (config.model for config in configs if config.model.hidden_size % config.model.heads):
+            problems.add(
+                f"model.heads: {model.heads} does not divide model.hidden_size {model.hidden_size}. Change one."
+            )
+        problems.raise_if_any()
+        _nodes(dataset.train).graph.contexts(max(config.data.neighbours for config in configs))
+        return dataset
+
+    def build(self, config: GraphConfig, dataset: Dataset) -> Setup:
+        train = _nodes(dataset.train)
+        graph = train.graph
+        # Only roles that training meets get an embedding of their own; others would stay random.
+        met = np.concatenate([train.indices, graph.contexts(config.data.neighbours).nodes[train.indices].ravel()])
+        roles = np.unique(graph.roles(config.data.wl_rounds)[met[met >= 0]]).tolist()
+        network = GraphBert(config, Schema(graph.features.shape[1], graph.feature_names, roles), dataset.labels.outputs)
+        return Setup(network, network.encode(train), network.encode(_nodes(dataset.dev)))
+
+    def restore(self, config: GraphConfig, labels: Labels, folder: Path) -> GraphBert:
+        try:
+            schema = Schema(**json.loads((folder / SCHEMA_FILE).read_bytes()))
+        except (OSError, ValueError, TypeError) as error:
+            raise InputError(
+                f"{folder / SCHEMA_FILE} is damaged ({first_line(error)}). Copy the folder again."
+            ) from None
+        return GraphBert(config, schema, labels.outputs)
+
+    def read_inputs(self, network: GraphBert, source: Source, block_rows: int) -> Iterator[Inputs]:
+        graph = _read_for(network, source.path, source.encoding).graph
+        for first in range(0, len(graph.ids), block_rows):
+            yield Nodes(graph, np.arange(first, min(first + block_rows, len(graph.ids))))
+
+    def read_labelled(self, network: GraphBert, source: Source, labels: Labels) -> tuple[Split, list[str]]:
+        files = _read_for(network, source.path, source.encoding)
+        test = files.labelled(files.splits["test"]) if files.splits else np.empty(0)
+        nodes = test if len(test) else files.labelled()
+        if not len(nodes):
+            raise InputError(f"{files.nodes.source} has no labels to score against. Use cls_core.predict.")
+        note = "Scoring the test nodes." if len(test) else "There are no test nodes, so all labelled nodes are scored."
+        return files.split(nodes, labels), [note]
+
+    def as_inputs(self, network: GraphBert, values: Any, columns: Columns) -> Inputs:
+        if not isinstance(values, str | Path):
+            raise InputError("A graph model predicts on a graph folder, not on texts. Give the folder's path.")
+        graph = _read_for(network, values, None).graph
+        return Nodes(graph, np.arange(len(graph.ids)))

@@ -1,0 +1,203 @@
+"""Loads a Hugging Face encoder and reshapes it as the config asks."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from transformers import AutoConfig, AutoModel, AutoTokenizer
+from transformers.initialization import no_init_weights
+
+from cls_core.config.schema import TextModel
+from cls_core.runtime.errors import InputError, first_line, listing
+
+# Families whose packed batches and changed head counts are tested against the stock forward pass.
+VERIFIED_FAMILIES = ("bert", "distilbert", "roberta", "xlm-roberta", "modernbert")
+_POSITIONS_AFTER_PADDING = ("roberta", "xlm-roberta", "camembert", "mpnet")
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    """Keeps the library's load reports quiet, and words its errors."""
+    logging = transformers.utils.logging
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # the hub, the file formats and each model class raise their own types
+        raise InputError(
+            f"model.name: {name} could not be loaded ({first_line(error)}). Give a Hugging Face name that this "
+            "machine can reach, or a folder written by save_pretrained. Models that bring their own code are not run."
+        ) from error
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()
+
+
+@dataclass(eq=False)
+class Backbone:
+    """A checkpoint's architecture and tokenizer. Its weights are read when an encoder is built."""
+
+    name: str
+    architecture: Any
+    tokenizer: Any
+    fetched: bool = False
+
+    @property
+    def is_verified(self) -> bool:
+        return self.architecture.model_type in VERIFIED_FAMILIES and not getattr(self.architecture, "is_decoder", False)
+
+    @property
+    def first_position(self) -> int:
+        after_padding = self.architecture.model_type in _POSITIONS_AFTER_PADDING
+        return self.architecture.pad_token_id + 1 if after_padding else 0
+
+    @property
+    def max_tokens(self) -> int:
+        positions = getattr(self.architecture, "max_position_embeddings", self.tokenizer.model_max_length)
+        return int(positions - self.first_position)
+
+    @property
+    def has_segments(self) -> bool:
+        return getattr(self.architecture, "type_vocab_size", 0) > 1
+
+    def kept_layers(self, settings: TextModel) -> tuple[list[int], list[int]]:
+        """The layers that have to run, and the positions among them that are pooled."""
+        depth = self.architecture.num_hidden_layers
+        layers = list(settings.layers or range(depth))
+        if not settings.pretrained:
+            layers = list(range(len(layers)))
+        elif max(layers) >= depth:
+            raise InputError(f"model.layers: {self.name} has layers 0 to {depth - 1}, not {max(layers)}.")
+        if not all(-len(layers) <= layer < len(layers) for layer in settings.pool_layers):
+            raise InputError(
+                f"model.pool_layers: {list(settings.pool_layers)} does not fit the {len(layers)} layer(s) used of "
+                f"{self.name}. Choose from {-len(layers)} to -1."
+            )
+        pooled = [layer % len(layers) for layer in settings.pool_layers]
+        return layers[: max(pooled) + 1], pooled
+
+    def configure(self, settings: TextModel) -> Any:
+        architecture = copy.deepcopy(self.architecture)
+        if settings.encoder_dropout is not None:
+            for name, value in architecture.to_dict().items():
+                if "dropout" in name and isinstance(value, int | float):
+                    setattr(architecture, name, settings.encoder_dropout)
+        if settings.heads is not None:
+            self._check_heads(settings.heads, settings.pretrained)
+            architecture.num_attention_heads = settings.heads
+        if not settings.pretrained:
+            depth = len(self.kept_layers(settings)[0])
+            if kinds := getattr(architecture, "layer_types", None):
+                architecture.layer_types = [kinds[index % len(kinds)] for index in range(depth)]
+            architecture.num_hidden_layers = depth
+        return architecture
+
+    def _check_heads(self, heads: int, pretrained: bool) -> None:
+        if pretrained and not self.is_verified:
+            raise InputError(f"model.heads can be changed for {listing(VERIFIED_FAMILIES)} only. Remove it.")
+        size = self.architecture.hidden_size
+        # Rotary positions turn pairs of values.
+        unit = 2 if getattr(self.architecture, "rope_parameters", None) else 1
+        if size % (heads * unit):
+            fitting = [count for count in range(1, 33) if size % (count * unit) == 0]
+            raise InputError(
+                f"model.heads: {heads} does not divide {self.name}'s hidden size of {size}. "
+                f"Choose from {listing(fitting, 16)}."
+            )
+
+    def build_encoder(self, settings: TextModel, *, empty: bool = False) -> tuple[Any, nn.Linear | None]:
+        """The encoder, and the checkpoint's pooler if it has one. `empty` leaves the weights to be loaded."""
+        architecture = self.configure(settings)
+        # Always named, since a checkpoint's config could otherwise pick a kernel to download and run.
+        attention = "sdpa" if self.is_verified else "eager"
+        options = {"dtype": torch.float32, "attn_implementation": attention, "trust_remote_code": False}
+        pooler = None
+        with _loading(self.name):
+            if empty:
+                with no_init_weights():
+                    encoder = AutoModel.from_config(architecture, **options)
+            elif not settings.pretrained:
+                encoder = AutoModel.from_config(architecture, **options)
+            else:
+                encoder, pooler = self._load_pretrained(architecture, options)
+        if getattr(encoder, "pooler", None) is not None:
+            encoder.pooler = None
+        self._keep_layers(encoder, settings)
+        return encoder, pooler
+
+    def _load_pretrained(self, architecture: Any, options: dict[str, Any]) -> tuple[Any, nn.Linear | None]:
+        # Safetensors files are mapped, not read, so after the first time this takes milliseconds.
+        encoder, report = AutoModel.from_pretrained(
+            self.name,
+            config=architecture,
+            weights_only=True,
+            output_loading_info=True,
+            local_files_only=self.fetched,
+            **options,
+        )
+        self.fetched = True
+        missing = sorted(report["missing_keys"])
+        if untrained := [key for key in missing if not key.startswith("pooler.")]:
+            raise InputError(
+                f"model.name: {self.name} has no weights for {listing(untrained, 3)}. Use a whole checkpoint, "
+                "or set model.pretrained to false."
+            )
+        pooler = getattr(encoder, "pooler", None)
+        dense = getattr(pooler, "dense", pooler)
+        return encoder, dense if isinstance(dense, nn.Linear) and not missing else None
+
+    def _keep_layers(self, encoder: Any, settings: TextModel) -> None:
+        kept, _ = self.kept_layers(settings)
+        layers = layer_list(encoder)
+        if layers is None:
+            if settings.layers and settings.pretrained:
+                raise InputError(f"model.layers: {self.name} shares its weights between layers. Remove the key.")
+            return
+        chosen = [layers[index] for index in kept]
+        del layers[:]
+        layers.extend(chosen)
+        if kinds := getattr(encoder.config, "layer_types", None):
+            encoder.config.layer_types = [kinds[index] for index in kept]
+        encoder.config.num_hidden_layers = len(kept)
+
+
+def layer_list(encoder: Any) -> nn.ModuleList | None:
+    """Found by its length, since every family has its own name for it."""
+    depth = encoder.config.num_hidden_layers
+    return next((m for m in encoder.modules() if isinstance(m, nn.ModuleList) and len(m) == depth), None)
+
+
+def read_backbone(name: str) -> Backbone:
+    with _loading(name):
+        architecture = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    if architecture.is_encoder_decoder or tokenizer.pad_token_id is None or tokenizer.cls_token_id is None:
+        raise InputError(f"model.name: {name} is not a BERT-family encoder. Try google-bert/bert-base-uncased.")
+    if not len(tokenizer.all_special_ids) < len(tokenizer) <= architecture.vocab_size:
+        raise InputError(
+            f"model.name: {name} has {architecture.vocab_size:,} embeddings but a tokenizer of {len(tokenizer):,} "
+            "tokens. Save the model's own tokenizer into the folder."
+        )
+    return Backbone(name, architecture, tokenizer)
+
+
+@lru_cache(maxsize=8)
+def _cached_backbone(name: str, _version: tuple[int, ...]) -> Backbone:
+    return read_backbone(name)
+
+
+def load_backbone(name: str) -> Backbone:
+    """Kept warm between trials, unless the folder has changed."""
+    files = sorted(Path(name).iterdir()) if Path(name).is_dir() else []
+    return _cached_backbone(name, tuple(file.stat().st_mtime_ns for file in files if file.is_file()))

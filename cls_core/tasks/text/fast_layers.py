@@ -1,0 +1,93 @@
+"""Cheaper stand-ins for attention and the embedding table. The encoder's own modules call them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers import AttentionInterface
+
+from cls_core.tasks.dropout import cheap_dropout, use_cheap_dropout
+
+_ATTENTION_NAME = "clstune_packed"
+
+
+def _attention(
+    _module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor,
+    dropout: float = 0.0,
+    scaling: float = 1.0,
+    **_options: Any,
+) -> tuple[Tensor, None]:
+    if dropout and query.device.type == "cpu":
+        # With dropout, the CPU's fused attention falls back to fp32 and to the slow random numbers.
+        scores = (query * scaling) @ key.contiguous().transpose(2, 3)
+        output = cheap_dropout(scores.add_(attention_mask).softmax(dim=-1), dropout) @ value
+    else:
+        output = functional.scaled_dot_product_attention(query, key, value, attention_mask, dropout, scale=scaling)
+    return output.transpose(1, 2), None
+
+
+def _to_autocast_dtype(_module: nn.Module, _inputs: Any, states: Tensor) -> Tensor:
+    low = states.device.type == "cpu" and torch.is_autocast_enabled("cpu")
+    return states.to(torch.get_autocast_dtype("cpu")) if low else states
+
+
+def use_fast_layers(encoder: Any) -> None:
+    """After this the encoder must be given the masks of `block_masks`."""
+    AttentionInterface.register(_ATTENTION_NAME, _attention)
+    encoder.config._attn_implementation = _ATTENTION_NAME
+    if not hasattr(encoder, "final_norm"):
+        # Autocast would carry the residual in fp32 and cast it for every product. Where each layer ends in
+        # a norm, rounding cannot build up, so it stays in the lower precision throughout.
+        encoder.embeddings.register_forward_hook(_to_autocast_dtype)
+    use_cheap_dropout(encoder)
+
+
+def block_masks(owners: Tensor, architecture: Any) -> Tensor | dict[str, Tensor]:
+    """Additive masks that let each token see its own text only. Padding sees padding, so no row is empty."""
+    kind = owners.device.type
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else torch.float32
+
+    def additive(hidden: Tensor) -> Tensor:
+        return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+
+    apart = owners[:, None, :, None] != owners[:, None, None, :]
+    if architecture.model_type != "modernbert":
+        return additive(apart)
+    steps = torch.arange(owners.shape[1], device=owners.device)
+    far = (steps[:, None] - steps).abs() > architecture.local_attention // 2
+    return {"full_attention": additive(apart), "sliding_attention": additive(apart | far)}
+
+
+class UsedRowsEmbedding(nn.Module):
+    """An embedding table that trains only the rows that the data reads.
+
+    Under AdamW all other rows just shrink by one common factor. A last row of ones, which nothing reads,
+    shrinks in the same way and so records that factor.
+    """
+
+    slots: Tensor
+
+    def __init__(self, full: nn.Embedding, used: Tensor) -> None:
+        super().__init__()
+        # Plain attributes: they stay on the CPU and out of the state dict.
+        self.initial, self.used = full.weight.detach(), used
+        self.weight = nn.Parameter(torch.cat([self.initial[used], torch.ones(1, full.embedding_dim)]))
+        # An id outside `used` is out of range, and fails instead of reading a wrong row.
+        slots = torch.full((full.num_embeddings,), len(self.weight))
+        slots[used] = torch.arange(len(used))
+        self.register_buffer("slots", slots, persistent=False)
+        has_padding = full.padding_idx is not None and full.padding_idx in used
+        self.padding_idx = int(slots[full.padding_idx]) if has_padding else None
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return functional.embedding(self.slots[ids], self.weight, self.padding_idx)
+
+    def whole_table(self, trained: Tensor) -> Tensor:
+        table = self.initial * trained[-1]
+        table[self.used] = trained[:-1]
+        return table

@@ -1,0 +1,1 @@
+"""Runs what the stages ask for, on Ray Tune or in this process."""

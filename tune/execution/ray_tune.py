@@ -1,0 +1,183 @@
+"""Runs a coordinator's jobs on Ray Tune, through a small searcher, scheduler and callback.
+
+Tune's stock Optuna, ASHA and MLflow glue is not used: it reports last scores instead of best ones, records
+pruned trials as complete, and cannot be resumed or extended.
+"""
+
+import io
+import os
+import signal
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout, suppress
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import ray
+from ray import cloudpickle, tune
+from ray.tune.experiment import Trial
+from ray.tune.schedulers import FIFOScheduler
+from ray.tune.search import Searcher
+
+from cls_core.runtime.cli import interruption
+from cls_core.runtime.errors import WorkFailed, first_line
+from tune.execution.cluster import live_nodes
+from tune.execution.coordinator import Coordinator
+from tune.execution.trainable import TrainingTrial
+from tune.planning.plan import model_files_in
+
+_NODE_CHECK_SECONDS = 2
+_SECONDS_WITHOUT_NODES = 60
+
+
+class _Unsaved:
+    """Tune pickles these helpers for a restore that is never used: the Optuna study is the record."""
+
+    coordinator: Coordinator
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {}
+
+
+class _Searcher(_Unsaved, Searcher):
+    def __init__(self, coordinator: Coordinator) -> None:
+        super().__init__()
+        self.coordinator = coordinator
+
+    def suggest(self, trial_id: str) -> Any:
+        if job := self.coordinator.next_job(trial_id):
+            return {"job": job}
+        return None if self.coordinator.running else Searcher.FINISHED
+
+    def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
+        """The scheduler has passed everything on already."""
+
+    def save(self, checkpoint_path: str) -> None:
+        Path(checkpoint_path).touch()
+
+
+class _Scheduler(_Unsaved, FIFOScheduler):
+    def __init__(self, coordinator: Coordinator, watch: "_Watch") -> None:
+        super().__init__()
+        self.coordinator, self.watch = coordinator, watch
+
+    def on_trial_result(self, tune_controller: Any, trial: Trial, result: dict[str, Any]) -> str:
+        # Trials never report `done` themselves, since Tune hides such results from the scheduler.
+        with self.watch.deferring_errors():
+            if self.coordinator.on_report(trial.trial_id, result["envelope"].take()):
+                return self.CONTINUE
+        return self.STOP
+
+    def on_trial_error(self, tune_controller: Any, trial: Trial) -> None:
+        error: BaseException = RuntimeError("no reason is known")
+        with suppress(Exception):  # Tune's own file, which it does not write for every kind of death
+            error = cloudpickle.loads(Path(str(trial.pickled_error_file)).read_bytes())
+        if self.watch.stop is None:
+            with self.watch.deferring_errors():
+                killed_for_memory = isinstance(error, ray.exceptions.OutOfMemoryError)
+                self.coordinator.on_death(trial.trial_id, _cause(error), killed_for_memory)
+
+    def choose_trial_to_run(self, tune_controller: Any) -> Trial | None:
+        # The newest, or a request that a lost node can no longer meet would starve the others.
+        pending = (trial for trial in reversed(tune_controller.get_trials()) if trial.status == Trial.PENDING)
+        return next(pending, None)
+
+
+def _cause(error: BaseException) -> str:
+    """For an error raised while the worker started, such as a missing package, the last line says most."""
+    lines = str(error).strip().splitlines()
+    return lines[-1] if lines and "Error: " in lines[-1] else first_line(error)
+
+
+class _Watch(_Unsaved, tune.Callback):
+    """Ends the run between two of Tune's steps, the one place where Tune lets an exception through as it is."""
+
+    def __init__(self, coordinator: Coordinator) -> None:
+        self.coordinator = coordinator
+        self.stop: BaseException | None = None
+        self._checked, self._had_room = 0.0, time.monotonic()
+
+    @contextmanager
+    def deferring_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.stop = self.stop or error
+
+    @contextmanager
+    def deferring_signals(self) -> Iterator[None]:
+        def note(signal_number: int, _frame: Any) -> None:
+            if self.stop:
+                raise self.stop
+            self.stop = interruption(signal_number)
+
+        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        previous = {number: signal.signal(number, note) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+            if self.stop:
+                raise self.stop
+
+    def on_step_begin(self, iteration: int, trials: list[Trial], **info: Any) -> None:
+        if self.stop:
+            raise self.stop
+        now, coordinator = time.monotonic(), self.coordinator
+        if now - self._checked < _NODE_CHECK_SECONDS:
+            return
+        self._checked = now
+        coordinator.on_nodes(live_nodes())
+        if coordinator.room or coordinator.study.settings.wait_for_resources:
+            self._had_room = now
+        elif now - self._had_room > _SECONDS_WITHOUT_NODES:
+            raise WorkFailed(
+                "No node is left that can run a trial. Restore the cluster and run the same command again."
+            )
+
+
+def run_jobs(coordinator: Coordinator, workers_share_files: bool) -> None:
+    plan, placement = coordinator.plan, coordinator.placement
+    folders = {
+        name: ray.put({file.name: file.read_bytes() for file in model_files_in(folder)})
+        for name, folder in ({} if workers_share_files else plan.folders).items()
+    }
+    datasets = {key: dataset.without_test() for key, dataset in plan.datasets.items()}
+    trainable = tune.with_parameters(TrainingTrial, datasets=datasets, folders=folders)
+    watch = _Watch(coordinator)
+    environment = {
+        "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+        "TUNE_DISABLE_AUTO_INIT": "1",
+        "TUNE_DISABLE_SIGINT_HANDLER": "1",
+        "TUNE_GLOBAL_CHECKPOINT_S": "1000000",
+        "TUNE_PRINT_ALL_TRIAL_ERRORS": "0",
+        # The coordinator limits the trials in flight.
+        "TUNE_MAX_PENDING_TRIALS_PG": "1000",
+    }
+    with (
+        tempfile.TemporaryDirectory(prefix="clstune-") as scratch,
+        mock.patch.dict(os.environ, environment),
+        redirect_stdout(io.StringIO()),
+        watch.deferring_signals(),
+    ):
+        tune.Tuner(
+            tune.with_resources(trainable, {"cpu": placement.cpu, "gpu": placement.gpu}),
+            tune_config=tune.TuneConfig(
+                search_alg=_Searcher(coordinator),
+                scheduler=_Scheduler(coordinator, watch),
+                num_samples=-1,
+                reuse_actors=True,
+                trial_dirname_creator=lambda trial: trial.trial_id,
+            ),
+            run_config=tune.RunConfig(
+                storage_path=scratch,
+                verbose=0,
+                callbacks=[watch],
+                failure_config=tune.FailureConfig(max_failures=0),
+                checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
+            ),
+        ).fit()

@@ -1,0 +1,52 @@
+"""The Ray Trainable: a thin adapter around a worker. Each step is one evaluation."""
+
+import gc
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray import tune
+
+from cls_core.config.schema import RunConfig
+from cls_core.data.dataset import Dataset
+from cls_core.runtime.files import digest, write_folder
+from tune.execution.jobs import Envelope
+from tune.execution.worker import Worker
+
+
+class TrainingTrial(tune.Trainable):
+    """Ray reuses the actor, so imports, tokenized data and probes stay warm from trial to trial."""
+
+    def setup(  # type: ignore[override]
+        self, config: dict[str, Any], datasets: Mapping[str, Dataset], folders: Mapping[str, ray.ObjectRef]
+    ) -> None:
+        self.datasets, self.folders = datasets, folders
+        self.copies = tempfile.TemporaryDirectory(prefix="clstune-")
+        self.reset_config(config)
+
+    def reset_config(self, new_config: dict[str, Any]) -> bool:
+        self.worker = Worker(new_config["job"], self.datasets, self._with_local_copies)
+        return True
+
+    def cleanup(self) -> None:
+        self.copies.cleanup()
+
+    def step(self) -> dict[str, Any]:
+        if not self.worker.started:
+            # Frees the last model, whose modules refer to each other. Freezing spares later
+            # collections a walk through all that the imports made.
+            gc.collect()
+            if not gc.get_freeze_count():
+                gc.freeze()
+        return {"envelope": Envelope(self.worker.advance())}
+
+    def _with_local_copies(self, config: RunConfig) -> RunConfig:
+        changes = {}
+        for key, value in config.flat().items():
+            if isinstance(value, str) and value in self.folders:
+                changes[key] = str(copy := Path(self.copies.name) / digest(value))
+                if not copy.exists():
+                    write_folder(copy, ray.get(self.folders[value]))
+        return config.replace(changes)

@@ -1,0 +1,86 @@
+"""What each trial asks Ray for, and how many trials the machines then hold."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from cls_core.config.schema import Train
+from cls_core.runtime.errors import InputError, listing
+from tune.study.settings import SearchSettings
+
+_MAX_CPUS_PER_GPU_TRIAL = 4
+_MAX_CPUS_PER_TRIAL = 16
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    cpus: float
+    gpus: float
+
+
+@dataclass(frozen=True)
+class Placement:
+    cpu: float
+    gpu: float
+    parallel: int | None
+
+    def fit(self, node: Node) -> int:
+        by_cpu = int(node.cpus / self.cpu + 1e-9)
+        # A fraction cannot span two cards.
+        return min(by_cpu, int(node.gpus) * int(1 / self.gpu + 1e-9)) if self.gpu else by_cpu
+
+    def slots(self, nodes: Sequence[Node]) -> int:
+        capacity = sum(map(self.fit, nodes))
+        return min(capacity, self.parallel or capacity)
+
+    def run_settings(self, train: Train) -> dict[str, object]:
+        """A trial that asked for no GPU still sees them all, so the request decides its device."""
+        device = "cpu" if train.device == "auto" and not self.gpu else train.device
+        return {"train.threads": train.threads or max(1, int(self.cpu)), "train.device": device}
+
+    def describe(self, nodes: Sequence[Node]) -> str:
+        each = f"{self.cpu:g} CPU" + (f" and {self.gpu:g} GPU" if self.gpu else "")
+        where = listing([f"{node.name} (room for {self.fit(node)})" for node in nodes if self.fit(node)])
+        if not where:
+            return f"Resources: waiting for a node with {each}."
+        return f"Resources: {self.slots(nodes)} trial(s) at once, each with {each}, on {where}."
+
+
+def this_machine() -> list[Node]:
+    import torch
+
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return [Node("this machine", cpus, torch.cuda.device_count())]
+
+
+def _default_cpus(settings: SearchSettings, gpu: float, nodes: Sequence[Node]) -> float:
+    usable = [node for node in nodes if node.cpus and (node.gpus or not gpu)]
+    if not usable:
+        return 1
+    if gpu:
+        share = min(node.cpus / (node.gpus * int(1 / gpu + 1e-9)) for node in usable)
+        return min(int(share), _MAX_CPUS_PER_GPU_TRIAL) or int(share * 100) / 100 or 0.01
+    # One thread a trial is the most efficient, but TPE learns only from trials that have ended.
+    at_once = settings.parallel or min(settings.trials, max(2, settings.trials // 3))
+    share = min(sum(node.cpus for node in usable) // at_once, min(node.cpus for node in usable))
+    return max(1, min(int(share), _MAX_CPUS_PER_TRIAL))
+
+
+def choose_placement(settings: SearchSettings, train: Train, nodes: Sequence[Node]) -> Placement:
+    if train.device.startswith("cuda:"):
+        raise InputError("train.device: Ray gives each trial its GPU. Use auto, and limit CUDA_VISIBLE_DEVICES.")
+    gpu = settings.resources.gpu
+    if gpu is None:
+        gpu = float(train.device == "cuda" or (train.device == "auto" and any(node.gpus for node in nodes)))
+    if train.device != "auto" and bool(gpu) != (train.device == "cuda"):
+        raise InputError(f"train.device is {train.device} but search.resources.gpu is {gpu:g}. Remove one of them.")
+    cpu = settings.resources.cpu or train.threads or _default_cpus(settings, gpu, nodes)
+    placement = Placement(cpu, gpu, settings.parallel)
+    if not placement.slots(nodes) and not settings.wait_for_resources:
+        available = listing([f"{node.name} has {node.cpus:g} CPU and {node.gpus:g} GPU" for node in nodes])
+        raise InputError(
+            f"search.resources: each trial asks for {cpu:g} CPU and {gpu:g} GPU, but {available}. Ask for less, "
+            "or on an autoscaling cluster set search.wait_for_resources=true."
+        )
+    return placement

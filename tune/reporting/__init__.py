@@ -1,0 +1,1 @@
+"""What people read: the live table, the summary, the advice and the report."""

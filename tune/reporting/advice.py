@@ -1,0 +1,106 @@
+"""What a finished study suggests doing next, in plain words."""
+
+import math
+import statistics
+from collections.abc import Iterator
+
+import optuna
+from optuna.trial import create_trial
+from pydantic import ValidationError
+
+from cls_core.runtime.terminal import show
+from cls_core.scoring.metrics import direction
+from tune.study.record import Study
+from tune.study.runs import Run
+from tune.study.space import Dimension
+
+_EDGE_SHARE = 0.05
+_TRIALS_TO_JUDGE_IMPORTANCE = 10
+_FEWEST_COMPLETE = 3
+_NEGLIGIBLE_IMPORTANCE = 0.03
+# Its time grows faster than the number of trials.
+_MAX_ANALYSED_TRIALS = 200
+
+
+def scored_view(study: Study) -> optuna.Study:
+    """Every trial that has a score, as a complete one: Optuna's analyses pass over pruned trials."""
+    view = optuna.create_study(direction=study.optuna.direction)
+    current = {dimension.key: dimension.distribution for dimension in study.space.dimensions}
+    for trial in study.finished():
+        params = study.row(trial.number).params
+        state = optuna.trial.TrialState.FAIL if trial.score is None else optuna.trial.TrialState.COMPLETE
+        distributions = {key: current[key] for key in params}
+        view.add_trial(create_trial(state=state, value=trial.score, params=params, distributions=distributions))
+    return view
+
+
+def importances(view: optuna.Study) -> dict[str, float]:
+    """fANOVA's shares, for the keys that apply to every trial. Empty where there is too little variation to tell."""
+    # Base may lie outside the space, and a key that one trial lacks would be left out.
+    rows = [row for row in view.get_trials(deepcopy=False)[1:] if row.value is not None]
+    if len(rows) < 4 or len({row.value for row in rows}) < 2:
+        return {}
+    sampled = optuna.create_study(direction=view.direction)
+    sampled.add_trials(rows[-_MAX_ANALYSED_TRIALS:])
+    evaluator = optuna.importance.FanovaImportanceEvaluator(n_trees=32, seed=0)
+    shares = optuna.importance.get_param_importances(sampled, evaluator=evaluator)
+    return {key: float(share) for key, share in shares.items()}
+
+
+def _was_explored(dimension: Dimension, trials: list[Run]) -> bool:
+    """Early scores alone do not show that a key is idle: regularisers and attacks pay late."""
+    ours = [trial for trial in trials if dimension.key in trial.point]
+    tried = [trial.point[dimension.key] for trial in ours]
+    completed = [trial.point[dimension.key] for trial in ours if trial.state == "complete"]
+    covers_choices = all(tried.count(choice) >= 2 and choice in completed for choice in dimension.choices or [])
+    return len(tried) >= _TRIALS_TO_JUDGE_IMPORTANCE and len(completed) >= _FEWEST_COMPLETE and covers_choices
+
+
+def _edge(dimension: Dimension, winner: Run) -> str | None:
+    value = winner.point.get(dimension.key)
+    if dimension.choices is not None or value is None or not dimension.contains(value):
+        return None
+    scale = math.log if dimension.log else float
+    position = (scale(value) - scale(dimension.low)) / (scale(dimension.high) - scale(dimension.low))
+    if _EDGE_SHARE < position < 1 - _EDGE_SHARE:
+        return None
+    end, limit, outwards = ("high", dimension.high, 1) if position > 0.5 else ("low", dimension.low, -1)
+    try:
+        winner.config.replace({dimension.key: limit + outwards * (1 if isinstance(limit, int) else 1e-12)})
+    except ValidationError:
+        return None  # the range already ends where the key does
+    return (
+        f"The best {dimension.key} ({show(value)}) is at the {end} edge of its range ({dimension.describe()}). "
+        "Widen the range and raise --trials; the study continues."
+    )
+
+
+def advise(study: Study, winner: Run, importance: dict[str, float], dev_rows: int, dev_error: float) -> Iterator[str]:
+    yield from filter(None, (_edge(dimension, winner) for dimension in study.space.dimensions))
+
+    scored = [trial for trial in study.finished() if trial.score is not None]
+    minor = [
+        dimension.key
+        for dimension in study.space.dimensions
+        if importance.get(dimension.key, 1) < _NEGLIGIBLE_IMPORTANCE and _was_explored(dimension, scored)
+    ]
+    if minor:
+        yield f"{', '.join(minor)} did not matter in these {len(scored)} trials. Fix a value, and search the rest."
+
+    if len(study.ranked()) == 1 and (pruned := sum(trial.state == "pruned" for trial in scored)):
+        yield (
+            f"Only trial {winner.number} trained to the end; {pruned} fell behind early and were pruned. To give slow "
+            "starters more time, add --set search.pruner=median and raise --trials."
+        )
+
+    assert winner.outcome is not None
+    scores = [direction(study.metric) * evaluation.metrics[study.metric] for evaluation in winner.outcome.history]
+    if len(scores) > 1 and scores[-1] > max(scores[:-1]):
+        yield "The winner was still improving at its last epoch. Try tune.retrain with a higher --set train.epochs."
+
+    ranked = [trial.merit[0] for trial in study.ranked()]
+    if len(ranked) >= _FEWEST_COMPLETE and (lead := ranked[0] - statistics.median(ranked)) < dev_error:
+        yield (
+            f"The dev set ({dev_rows:,} rows) is too small to rank these trials: one score is uncertain by "
+            f"±{dev_error:.4f}, and the best leads the median by {lead:.4f}. More dev rows would tell them apart."
+        )

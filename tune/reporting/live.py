@@ -1,0 +1,69 @@
+"""Shows a search's progress: a live table on a terminal, and a line per run elsewhere."""
+
+from types import TracebackType
+
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+from cls_core.runtime.terminal import format_table, show
+from cls_core.training.record import best_evaluation
+from tune.execution.coordinator import Attempt
+from tune.reporting.summary import column_titles, point_cells, score_text
+from tune.study.record import Study
+from tune.study.runs import Run
+
+_FINISHED_ROWS = 12
+
+
+class LiveTable:
+    def __init__(self, study: Study) -> None:
+        self.study = study
+        self.console = Console(stderr=True, markup=False, highlight=False)
+        self._live = Live(console=self.console, transient=True, auto_refresh=False, redirect_stdout=False)
+        self._running: dict[str, Attempt] = {}
+
+    def __enter__(self) -> "LiveTable":
+        if self.console.is_terminal:
+            self._live.start()
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self._live.stop()
+
+    def on_progress(self, attempt: Attempt) -> None:
+        self._running[attempt.run.name] = attempt
+        self._draw()
+
+    def on_finish(self, run: Run) -> None:
+        self._running.pop(run.name, None)
+        assert run.outcome is not None
+        if run.outcome.reason or not self.console.is_terminal:
+            values = " ".join(f"{key}={show(value)}" for key, value in run.point.items() if run.seed is None)
+            parts = [
+                f"{run.name}: {run.state}",
+                score_text(run.score),
+                f"{run.seconds:.0f} s",
+                values,
+                run.outcome.reason,
+            ]
+            self.on_note("  ".join(filter(None, parts)))
+        self._draw()
+
+    def on_note(self, note: str) -> None:
+        self.console.print(note, soft_wrap=True)
+
+    def _draw(self) -> None:
+        if not self.console.is_terminal:
+            return
+        keys, finished = self.study.space.keys, self.study.finished()
+        best = sorted(finished, key=lambda trial: trial.merit, reverse=True)[:_FINISHED_ROWS]
+        rows = [[t.name, t.state, score_text(t.score), *point_cells(t, keys)] for t in best]
+        for attempt in self._running.values():
+            run, history = attempt.run, attempt.history
+            score = best_evaluation(history, run.metric).metrics[run.metric] if history else None
+            state = f"running {history[-1].progress if history else 0:.0%}"
+            rows.append([run.name, state, score_text(score), *point_cells(run, keys)])
+        table = format_table(["", "state", self.study.metric, *column_titles(keys)], rows)
+        title = f"{len(finished)} of {self.study.settings.trials} trials finished"
+        self._live.update(Text(f"{title}\n{table}", no_wrap=True, overflow="ellipsis"), refresh=True)

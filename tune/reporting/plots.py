@@ -1,0 +1,152 @@
+"""The report's plots. Plotly reads a subset of HTML in its texts, so users' words are escaped first."""
+
+import html
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import optuna
+import plotly.graph_objects as go
+from optuna.distributions import CategoricalDistribution
+from optuna.trial import create_trial
+
+from cls_core.runtime.terminal import show
+from cls_core.scoring.metrics import direction
+from tune.reporting.summary import latency_front
+from tune.study.record import Study
+
+_MAX_CURVES = 100
+_SLICES_IN_A_ROW = 4
+_MAX_MATRIX_CLASSES = 120
+_COLOURS = {"complete": "#3b6fb6", "pruned": "#9aa3ad", "winner": "#d1495b", "base": "#2a9d8f"}
+
+
+def _plain(value: Any) -> str:
+    return html.escape(show(value) or "null", quote=False)
+
+
+def best_over_time(study: Study) -> go.Figure:
+    ended = sorted((t.outcome.study_seconds, t.number) for t in study.finished() if t.outcome and t.score is not None)
+    figure = go.Figure(layout={"xaxis_title": "seconds", "yaxis_title": f"dev {study.metric}"})
+    for state in ("complete", "pruned"):
+        ours = [(seconds, study.trials[number]) for seconds, number in ended if study.trials[number].state == state]
+        x, trials = [seconds for seconds, _ in ours], [trial for _, trial in ours]
+        names = [trial.name for trial in trials]
+        figure.add_scatter(
+            x=x, y=[t.score for t in trials], text=names, name=state, mode="markers", marker_color=_COLOURS[state]
+        )
+        if state == "complete":
+            best = (np.maximum if direction(study.metric) > 0 else np.minimum).accumulate(
+                np.array([t.score for t in trials])
+            )
+            figure.add_scatter(
+                x=x, y=best, name="best so far", mode="lines", line={"shape": "hv", "color": _COLOURS["winner"]}
+            )
+    return figure
+
+
+def learning_curves(study: Study, winner: int) -> go.Figure:
+    figure = go.Figure(layout={"xaxis_title": "epoch", "yaxis_title": f"dev {study.metric}"})
+    trials = sorted(study.finished(), key=lambda t: (t.number in (0, winner), t.merit), reverse=True)[:_MAX_CURVES]
+    in_legend = set()
+    for trial in reversed([trial for trial in trials if trial.score is not None]):
+        assert trial.outcome is not None
+        history, pruned = trial.outcome.history, trial.state == "pruned"
+        kind = "winner" if trial.number == winner else "base" if trial.number == 0 else trial.state
+        figure.add_scatter(
+            x=[evaluation.epoch for evaluation in history],
+            y=[evaluation.metrics[study.metric] for evaluation in history],
+            name=kind,
+            legendgroup=kind,
+            showlegend=kind not in in_legend,
+            hovertext=trial.name,
+            mode="lines+markers",
+            line={
+                "color": _COLOURS[kind],
+                "dash": "dot" if pruned else "solid",
+                "width": 3 if kind == "winner" else 1.5,
+            },
+            marker={"symbol": "x" if pruned else "circle", "size": [0] * (len(history) - 1) + [8]},
+        )
+        in_legend.add(kind)
+    return figure
+
+
+def importance_bars(importance: dict[str, float]) -> go.Figure:
+    bars = go.Bar(
+        x=list(importance.values())[::-1], y=list(importance)[::-1], orientation="h", marker_color=_COLOURS["complete"]
+    )
+    return go.Figure(bars, {"xaxis_title": "share of importance"})
+
+
+def _are_numbers(choices: Sequence[Any]) -> bool:
+    return all(type(choice) in (int, float) for choice in choices)
+
+
+def _escaped(view: optuna.Study) -> optuna.Study:
+    safe = optuna.create_study(direction=view.direction)
+    for row in view.get_trials(deepcopy=False):
+        params, distributions = dict(row.params), dict(row.distributions)
+        for key, distribution in row.distributions.items():
+            # Numbers stay numbers, which keeps their axes in order.
+            if isinstance(distribution, CategoricalDistribution) and not _are_numbers(distribution.choices):
+                distributions[key] = CategoricalDistribution([_plain(choice) for choice in distribution.choices])
+                params[key] = _plain(params[key])
+        safe.add_trial(create_trial(state=row.state, value=row.value, params=params, distributions=distributions))
+    return safe
+
+
+def parameter_plots(study: Study, view: optuna.Study) -> dict[str, list[go.Figure]]:
+    safe = _escaped(view)
+    seen = {key for row in safe.get_trials(deepcopy=False) if row.value is not None for key in row.params}
+    keys = [key for key in study.space.keys if key in seen]
+    # A line needs a value on every axis, so keys that apply only sometimes stay out of the second plot.
+    always = [key for key in keys if all(key in trial.point for trial in study.trials.values())]
+    plots = {}
+    with warnings.catch_warnings(action="ignore"):
+        if keys:
+            rows = [keys[start : start + _SLICES_IN_A_ROW] for start in range(0, len(keys), _SLICES_IN_A_ROW)]
+            slices = [optuna.visualization.plot_slice(safe, row, target_name=study.metric) for row in rows]
+            # Each panel would scale its colours to its own trials, though a row has one colour bar.
+            colours = {"cmin": 0, "cmax": max(study.trials)}
+            plots["Score by value"] = [
+                figure.update_traces(marker=colours).update_layout(width=None, height=320) for figure in slices
+            ]
+        if always:
+            plots["Parallel coordinates"] = [
+                optuna.visualization.plot_parallel_coordinate(safe, always, target_name=study.metric)
+            ]
+    return plots
+
+
+def front_plot(study: Study) -> go.Figure:
+    figure = go.Figure(layout={"xaxis_title": "latency (ms)", "yaxis_title": f"dev {study.metric}"})
+    scored = [trial for trial in study.finished() if trial.score is not None]
+    for name, trials, mode in (("trials", scored, "markers"), ("front", latency_front(study), "lines+markers")):
+        x, y = [trial.latency_ms for trial in trials], [trial.score for trial in trials]
+        figure.add_scatter(x=x, y=y, text=[trial.name for trial in trials], name=name, mode=mode, line_shape="hv")
+    return figure
+
+
+def confusion_matrix(cells: Sequence[dict[str, Any]], per_class: Sequence[dict[str, Any]]) -> go.Figure:
+    """With very many classes, those with the lowest F1."""
+    worst = sorted((row for row in per_class), key=lambda row: (not row["support"], row["f1"]))[:_MAX_MATRIX_CLASSES]
+    names = [row["label"] for row in per_class if row in worst]
+    position = {name: index for index, name in enumerate(names)}
+    counts = np.zeros((len(names), len(names)), dtype=int)
+    for cell in cells:
+        if cell["true"] in position and cell["predicted"] in position:
+            counts[position[cell["true"]], position[cell["predicted"]]] = cell["count"]
+    ticks, is_small = [_plain(name) for name in names], len(names) <= 20
+    heatmap = go.Heatmap(
+        z=counts,
+        x=ticks,
+        y=ticks,
+        colorscale="Blues",
+        texttemplate="%{z}" if is_small else None,
+        hovertemplate="true %{y}<br>predicted %{x}<br>%{z} rows<extra></extra>",
+    )
+    axis = {"type": "category", "automargin": True, "dtick": 1, "tickfont_size": 12 if is_small else 8}
+    layout = {"xaxis": {**axis, "title": "predicted"}, "yaxis": {**axis, "title": "true", "autorange": "reversed"}}
+    return go.Figure(heatmap, {**layout, "height": max(460, 250 + 10 * len(names))})

@@ -1,0 +1,1 @@
+"""The record of a study on disk: its definition, runs and weights."""

@@ -1,0 +1,55 @@
+"""Whether a command may continue a stored study."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from cls_core.config.files import parse_config
+from cls_core.config.schema import DATA_PATH_KEYS
+from tune.study.space import Dimension
+
+
+def _base_differences(stored: Mapping[str, Any], asked: Mapping[str, Any]) -> list[str]:
+    # Through the schema, so that keys added since the study began have their defaults.
+    before, now = parse_config(stored["base"]).flat(), asked["base"]
+
+    def content(definition: Mapping[str, Any], value: Any) -> Any:
+        return definition["folders"].get(value, value) if isinstance(value, str) else value
+
+    # Data and model folders count by their content, so they may move.
+    return [
+        f"{key} was {before.get(key)!r}, now {value!r}" if before.get(key) != value else f"the files of {value} changed"
+        for key, value in now.items()
+        if key not in DATA_PATH_KEYS and content(stored, before.get(key)) != content(asked, value)
+    ]
+
+
+def _is_same_or_wider(before: Dimension, now: Dimension) -> bool:
+    same_kind = (before.choices, before.log, before.step, before.when) == (now.choices, now.log, now.step, now.when)
+    return same_kind and (now.choices is not None or (now.contains(before.low) and now.contains(before.high)))
+
+
+def _space_differences(stored: Mapping[str, Any], asked: Mapping[str, Any]) -> list[str]:
+    before, now = ({entry["key"]: Dimension(**entry) for entry in d["dimensions"]} for d in (stored, asked))
+    return [
+        *(f"{key} is no longer searched" for key in before if key not in now),
+        *(f"{key} is newly searched" for key in now if key not in before),
+        *(
+            f"{key} was searched over {before[key].describe()}, now {now[key].describe()}"
+            for key in now
+            if key in before and not _is_same_or_wider(before[key], now[key])
+        ),
+    ]
+
+
+def differences(stored: Mapping[str, Any], asked: Mapping[str, Any]) -> list[str]:
+    """Empty if the study can go on. Ranges may widen, and search settings other than latency may change."""
+    found = [f"the {part} data changed" for part, value in asked["data"].items() if stored["data"][part] != value]
+    found += _base_differences(stored, asked) + _space_differences(stored, asked)
+    if stored["settings"]["latency"] != asked["settings"]["latency"]:
+        found.append(f"search.latency was {stored['settings']['latency']}, now {asked['settings']['latency']}")
+    found += [
+        f"the files of {name} changed"
+        for name, value in asked["folders"].items()
+        if stored["folders"].get(name, value) != value
+    ]
+    return list(dict.fromkeys(found))

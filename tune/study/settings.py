@@ -1,0 +1,88 @@
+"""The `search` section of a search file."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, field_validator
+
+from cls_core.config.schema import Count, NonNegative, Positive, Section, Whole
+
+MAX_TRIALS = 10_000
+_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
+_DURATION_PART = r"(\d+(?:\.\d+)?)\s*(s|sec|m|min|h|d)\s*"
+
+
+class Resources(Section):
+    cpu: Positive | None = None
+    """Cores per trial. Left out, chosen from what the cluster has."""
+    gpu: NonNegative | None = None
+    """GPUs per trial: 0, a fraction or 1. Left out, 1 where there are GPUs."""
+
+    @field_validator("gpu")
+    @classmethod
+    def _one_card(cls, gpu: float | None) -> float | None:
+        if gpu and gpu > 1:
+            raise ValueError("a trial uses at most one GPU, so give 1 or a fraction")
+        return gpu
+
+
+class Confirm(Section):
+    top: Annotated[Count, Field(le=10)] = 2
+    """How many of the best trials are trained again beside `base`. `confirm: false` turns it off."""
+    seeds: Annotated[int, Field(ge=2, le=100)] = 3
+    """Fresh seeds that each of them is trained on."""
+
+
+class Latency(Section):
+    limit_ms: Positive | None = None
+    """Train only models that take at most this long per text. `latency: true` gives the front instead."""
+
+
+class SearchSettings(Section):
+    trials: Annotated[Count, Field(le=MAX_TRIALS)] = 20
+    """Trials in all, `base` included. Raising it extends a study."""
+    time_budget: Positive | None = None
+    """Time for trials and confirmation, over all starts of the study: `90s`, `30m`, `1h30m`, or seconds."""
+    sampler: Literal["tpe", "random"] = "tpe"
+    """How Optuna picks values."""
+    startup_trials: Count | None = None
+    """Finished trials before TPE takes over from random draws. Left out: a third of `trials`, from 4 to 10."""
+    pruner: Literal["halving", "median", "none"] = "halving"
+    """`halving` keeps the best quarter at 20% of training, then half at 40% and 60%; `median`, half at 40% and 70%."""
+    seed: Whole = 0
+    """The sampler's seed."""
+    resources: Resources = Resources()
+    parallel: Count | None = None
+    """The most trials at once. Left out, as many as fit."""
+    wait_for_resources: bool = False
+    """Wait for an autoscaler instead of refusing resources that the cluster lacks."""
+    confirm: Confirm | None = Confirm()
+    latency: Latency | None = None
+    register_as: Annotated[str, Field(pattern=r"^\w[\w.-]*$")] | None = None
+    """Register the winner under this name in MLflow's model registry."""
+
+    @field_validator("time_budget", mode="before")
+    @classmethod
+    def _read_duration(cls, value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        if not re.fullmatch(f"(?:{_DURATION_PART})+", value.strip()):
+            raise ValueError("write a time like 90s, 30m or 1h30m")
+        return sum(float(amount) * _UNIT_SECONDS[unit[0]] for amount, unit in re.findall(_DURATION_PART, value))
+
+    @field_validator("confirm", "latency", mode="before")
+    @classmethod
+    def _read_switch(cls, value: Any) -> Any:
+        if isinstance(value, bool | str):
+            return {"true": {}, "on": {}, "yes": {}, "false": None, "off": None, "no": None}.get(
+                str(value).lower(), value
+            )
+        return value
+
+    @property
+    def latency_limit(self) -> float | None:
+        return self.latency.limit_ms if self.latency else None
+
+    @property
+    def seeks_front(self) -> bool:
+        return self.latency is not None and self.latency.limit_ms is None

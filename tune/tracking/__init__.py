@@ -1,0 +1,1 @@
+"""MLflow, derived from the study."""

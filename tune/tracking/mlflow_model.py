@@ -1,0 +1,120 @@
+"""Logs a study's winner as an MLflow model, and registers it."""
+
+import shutil
+import tempfile
+import warnings
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlparse
+from urllib.request import url2pathname
+
+import cls_core
+from cls_core.models import folder as model_folder
+from cls_core.runtime.files import PARTIAL_SUFFIX, link_or_copy
+from tune.study.record import Study
+from tune.tracking.tracked_runs import PARENT
+from tune.tracking.tracker import Tracker
+
+_REQUIREMENTS = (
+    *("charset-normalizer", "mlflow", "numpy", "pandas", "pyarrow", "pydantic"),
+    *("ruamel.yaml", "safetensors", "scipy", "tokenizers", "torch", "transformers"),
+)
+_WEIGHTS = Path("artifacts") / "model" / model_folder.WEIGHTS
+
+
+def _signature(description: model_folder.Description, columns: list[str]) -> Any:
+    from mlflow.models import ModelSignature
+    from mlflow.types.schema import Array, ColSpec, DataType, Schema
+
+    labels = description.labels
+    kinds = {bool: DataType.boolean, int: DataType.long, float: DataType.double, str: DataType.string}
+    label: Any = kinds[type(labels.names[0])] if labels.names else DataType.double
+    score: Any = DataType.double
+    if labels.problem == "multi_label":
+        label, score = Array(label), Array(score)
+    outputs: list[Any] = [ColSpec(label, "label", required=False), ColSpec(score, "score", required=False)]
+    return ModelSignature(Schema([ColSpec(DataType.string, name) for name in columns]), Schema(outputs))
+
+
+def _build(folder: Path, scratch: Path, run_id: str, model_id: str) -> Path:
+    """The model without its weights, which MLflow would copy where a link will do."""
+    from mlflow.models import Model
+    from mlflow.pyfunc import save_model
+
+    description = model_folder.read_description(folder)
+    columns = [str(name) for name in description.columns.text]
+    if any(isinstance(name, int) for name in description.columns.text):
+        columns = ["text", "text_pair"][: len(columns)]
+    shutil.copytree(folder, scratch / "model", ignore=shutil.ignore_patterns(model_folder.WEIGHTS))
+    with warnings.catch_warnings(action="ignore"):
+        save_model(
+            str(scratch / "built"),
+            python_model=str(Path(__file__).with_name("served_model.py")),
+            artifacts={"model": str(scratch / "model")},
+            code_paths=[str(Path(cls_core.__file__).parent)],
+            model_config={"columns": columns},
+            signature=_signature(description, columns),
+            # A local label such as +cpu is on no index.
+            pip_requirements=[f"{name}=={version(name).partition('+')[0]}" for name in _REQUIREMENTS],
+            mlflow_model=Model(run_id=run_id, model_id=model_id),
+        )
+    return scratch / "built"
+
+
+def _local_folder(model: Any) -> Path | None:
+    location = urlparse(model.artifact_location)
+    if location.scheme not in ("", "file"):
+        return None
+    return Path(url2pathname(location.path) if location.scheme else model.artifact_location)
+
+
+def _log(study: Study, tracker: Tracker, winner: str) -> Any:
+    from mlflow.entities import LoggedModelOutput
+
+    client, run_id, folder = tracker.client, tracker.run_id(PARENT), study.folder / "model"
+    tags = {"study": study.name, "trial": winner}
+    model = client.create_logged_model(tracker.experiment_id, "model", source_run_id=run_id, tags=tags)
+    local = _local_folder(model)
+    with tempfile.TemporaryDirectory(dir=study.folder, prefix=".", suffix=PARTIAL_SUFFIX) as scratch:
+        built = _build(folder, Path(scratch), run_id, model.model_id)
+        if local is None:
+            link_or_copy(folder / model_folder.WEIGHTS, built / _WEIGHTS)
+        client.log_model_artifacts(model.model_id, str(built))
+    if local is not None:
+        link_or_copy(folder / model_folder.WEIGHTS, local / _WEIGHTS)
+    client.log_outputs(run_id, [LoggedModelOutput(model.model_id, step=len(study.trials))])
+    return client.finalize_logged_model(model.model_id, "READY")
+
+
+def log_winner(study: Study, tracker: Tracker) -> str | None:
+    """The model's URI, or None for a model that does not take a table of texts. Safe to repeat."""
+    leader, client = study.leader(), tracker.client
+    if leader is None or not model_folder.read_description(study.folder / "model").columns.text:
+        return None
+    run_id, winner = tracker.run_id(PARENT), str(leader.number)
+    logged = client.search_logged_models([tracker.experiment_id], f"source_run_id = '{run_id}'")
+    current = next((m for m in logged if m.tags.get("trial") == winner and str(m.status) == "READY"), None)
+    current = current or _log(study, tracker, winner)
+
+    name = study.settings.register_as
+    superseded = [model for model in logged if model.model_id != current.model_id]
+    versions = client.search_model_versions() if name or superseded else []
+
+    def versions_of(model: Any) -> list[Any]:
+        return [v for v in versions if model.model_id in str(v.source) or f"runs:/{run_id}" in str(v.source)]
+
+    for model in superseded:
+        # A registered model may be in use, so it stays.
+        if not versions_of(model):
+            client.delete_logged_model(model.model_id)
+            if local := _local_folder(model):
+                shutil.rmtree(local, ignore_errors=True)
+    if not name:
+        return current.model_uri
+    registered = next((v for v in versions if v.name == name and current.model_id in str(v.source)), None)
+    if registered is None:
+        if not client.search_registered_models(f"name = '{name}'"):
+            client.create_registered_model(name)
+        registered = client.create_model_version(name, current.model_uri, run_id, model_id=current.model_id)
+    return f"models:/{name}/{registered.version}"

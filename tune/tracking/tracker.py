@@ -1,0 +1,168 @@
+"""Writes MLflow from the driver, on a thread of its own, so that a slow or absent server holds nothing up."""
+
+import logging
+import os
+import re
+import threading
+import time
+from dataclasses import asdict
+from pathlib import Path
+from urllib.parse import unquote
+
+from filelock import FileLock
+
+from cls_core.runtime.errors import first_line
+from cls_core.runtime.files import digest, replacing
+from tune.tracking.tracked_runs import TrackedRun
+
+for _name, _value in {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    # The defaults block each call to a dead server for minutes. The tracker retries by itself.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "15",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+}.items():
+    os.environ.setdefault(_name, _value)
+
+from mlflow import MlflowClient  # noqa: E402
+from mlflow.entities import Metric, Param, RunTag, ViewType  # noqa: E402
+
+_DEFAULT_STORE = "mlflow.db"
+_RETRY_SECONDS = 2
+_MAX_VALUE_CHARACTERS = 5000
+_KEY, _STUDY, _REVISION = "clstune.key", "clstune.study_id", "clstune.revision"
+
+
+def without_credentials(text: str, uri: str) -> str:
+    """Error messages quote the URI, whole or in parts."""
+    login = re.search(r"://(.*)@", uri)
+    secrets = [login[1], login[1].partition(":")[2]] if login else []
+    secrets += re.findall(r"(?i)[?&][^=&]*(?:password|pwd|token|key|secret|sig)[^=&]*=([^&]+)", uri)
+    for secret in filter(None, secrets):
+        text = text.replace(secret, "***").replace(unquote(secret), "***")
+    return text
+
+
+def _create_default_store(path: Path) -> None:
+    """MLflow's first-time set-up is neither locked nor atomic, and half of it cannot be resumed."""
+    (path.parent / "mlruns").mkdir(exist_ok=True)
+    with FileLock(path.parent / "mlruns" / ".setup.lock"):
+        if not path.exists():
+            with replacing(path) as draft:
+                MlflowClient(f"sqlite:///{draft}").search_experiments(max_results=1)
+
+
+class Tracker:
+    """Sends each run's newest state. Sending is repeatable, so what a server missed is simply sent again."""
+
+    def __init__(self, study_id: str, experiment: str) -> None:
+        self.study_id, self.experiment = study_id, experiment
+        self._default_store = None if os.environ.get("MLFLOW_TRACKING_URI") else Path(_DEFAULT_STORE).resolve()
+        self.uri = os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{self._default_store}"
+        self.last_error = ""
+        self._pending: dict[str, TrackedRun] = {}
+        self._changed = threading.Condition()
+        self._failures, self._closed = 0, False
+        # By key: the run's id, its revision and the params that it has. None until the server has been asked.
+        self._known: dict[str, tuple[str, str | None, set[str]]] | None = None
+        # Its own log lines can hold the URI.
+        logging.getLogger("mlflow").setLevel(logging.CRITICAL)
+        threading.Thread(target=self._work, name="mlflow", daemon=True).start()
+
+    def put(self, *runs: TrackedRun) -> None:
+        with self._changed:
+            self._pending.update({run.key: run for run in runs})
+            self._changed.notify_all()
+
+    def close(self, seconds: float) -> bool:
+        """Whether everything arrived. A remote store gets `seconds`; a failing one, two more tries."""
+        with self._changed:
+            self._failures = 0
+            self._changed.notify_all()
+            limit = None if self.uri.startswith("sqlite:") else seconds
+            self._changed.wait_for(lambda: not self._pending or self._failures >= 2, limit)
+            self._closed = True
+            self._changed.notify_all()
+            return not self._pending
+
+    def describe_error(self, error: BaseException) -> str:
+        return first_line(Exception(without_credentials(str(error), self.uri)))[:300]
+
+    def run_id(self, key: str) -> str:
+        assert self._known is not None
+        return self._known[key][0]
+
+    def _work(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._pending or self._closed)
+                if self._closed:
+                    return
+                run = next(iter(self._pending.values()))
+            try:
+                self._send(run)
+                failed = False
+            except Exception as error:  # whatever the store raises, the search goes on
+                # A request may have arrived although its answer did not, so ask again what is there.
+                self._known, self.last_error, failed = None, self.describe_error(error), True
+            with self._changed:
+                self._failures = self._failures + 1 if failed else 0
+                if self._pending[run.key] is run:
+                    del self._pending[run.key]
+                    if failed:
+                        # To the back, so that one run which the store refuses cannot block the rest.
+                        self._pending[run.key] = run
+                self._changed.notify_all()
+                if failed:
+                    self._changed.wait(_RETRY_SECONDS)
+
+    def _connect(self) -> dict[str, tuple[str, str | None, set[str]]]:
+        if self._default_store:
+            _create_default_store(self._default_store)
+        self.client = MlflowClient(self.uri, self.uri)
+        experiment = self.client.get_experiment_by_name(self.experiment)
+        self.experiment_id = experiment.experiment_id if experiment else self.client.create_experiment(self.experiment)
+        if experiment and experiment.lifecycle_stage != "active":
+            self.client.restore_experiment(self.experiment_id)
+        known, token = {}, None
+        while True:
+            query = f"tags.`{_STUDY}` = '{self.study_id}'"
+            page = self.client.search_runs([self.experiment_id], query, ViewType.ACTIVE_ONLY, page_token=token)
+            for run in page:
+                known[run.data.tags[_KEY]] = (run.info.run_id, run.data.tags.get(_REVISION), set(run.data.params))
+            if not (token := page.token):
+                return known
+
+    def _send(self, run: TrackedRun) -> None:
+        if self._known is None:
+            self._known = self._connect()
+        known, client = self._known, self.client
+        if run.parent_key and run.parent_key not in known:
+            self._send(self._pending[run.parent_key])
+        if run.key not in known:
+            tags = {_KEY: run.key, _STUDY: self.study_id}
+            if run.parent_key:
+                tags["mlflow.parentRunId"] = known[run.parent_key][0]
+            created = client.create_run(self.experiment_id, int(run.started * 1000), tags, run.name)
+            known[run.key] = (created.info.run_id, None, set())
+        run_id, sent_revision, logged = known[run.key]
+        revision = digest(asdict(run))
+        if revision == sent_revision:
+            return
+        # The same timestamp every time, so that a metric sent twice is stored once.
+        ended = int((run.ended or run.started) * 1000)
+        client.log_batch(
+            run_id,
+            [Metric(name, value, ended, step) for name, value, step in run.metrics],
+            [Param(key, value[:_MAX_VALUE_CHARACTERS]) for key, value in run.params.items() if key not in logged],
+            [RunTag(key, value[:_MAX_VALUE_CHARACTERS]) for key, value in {**run.tags, "state": run.state}.items()],
+        )
+        for path in run.artifacts:
+            client.log_artifact(run_id, path)
+        if run.status == "RUNNING":
+            client.update_run(run_id, "RUNNING")
+        else:
+            client.set_terminated(run_id, run.status, ended if run.ended else int(time.time() * 1000))
+        client.set_tag(run_id, _REVISION, revision)
+        known[run.key] = (run_id, revision, logged | run.params.keys())
