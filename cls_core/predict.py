@@ -42,7 +42,7 @@ def _main(arguments: argparse.Namespace) -> None:
     model = load(arguments.model_dir, device=arguments.device, precision=arguments.precision)
     if arguments.text:
         # Several --text options are one pair for a pair model, and separate texts otherwise.
-        inputs = [arguments.text] if len(model.columns.text) == 2 else arguments.text
+        inputs = [arguments.text] if model.columns.is_pair else arguments.text
         predictions = iter(model.predict(inputs, top_k=arguments.top_k))
     else:
         predictions = model.predict_file(

@@ -28,11 +28,11 @@ def train(
 
     from cls_core.models.training_run import run_training
     from cls_core.runtime.device import choose_device
-    from cls_core.tasks.interface import prepare_dataset, read_dataset
+    from cls_core.tasks.catalogue import prepare_dataset, read_dataset
 
     choose_device(run_config.train.device)
     dataset = prepare_dataset(read_dataset(run_config), [run_config])
-    say("\n".join([f"Data: {dataset.summary()}.", *dataset.notes]))
+    say(dataset.describe())
     return run_training(run_config, dataset, Path(out))
 
 

@@ -1,15 +1,31 @@
-# A first search for English text, sized for a laptop. Give your own data with --data.
-base:
+# The search to begin with, for text in any language, sized for a laptop. Give your own data with --data.
+base:                            # the untuned default, which the winner has to beat
   data: {path: samples/tickets}
   model: {name: sentence-transformers/all-MiniLM-L6-v2}
-  train: {epochs: 4}
+  train: {epochs: 4, smooth: true}
 space:
-  train.lr: {low: 2e-5, high: 3e-4, log: true}
+  model.name: screen             # the encoders that do best while frozen
+  train.lr: {low: 3e-5, high: 3e-4, log: true}
+  train.freeze: [0, 0.25, 0.5, 0.75]
+  train.epochs: [1, 2, 3, 4, 6, 10]
+  train.batch_size: [16, 32]
+  train.contrastive: [0.0, 0.5]
   train.head_lr: {low: 3e-4, high: 1e-2, log: true}
+  model.head: [kernel, linear]
+  model.pool_layers: [top, [-1]]
+  model.pooling: [mean, attention, cls]
   model.dropout: {low: 0.0, high: 0.3}
-  model.pooling: [mean, attention, max, cls]
-  data.max_len: [32, 64, 128]
-  adversarial.method: [none, fgm]
+  data.max_len: [64, 128, 256]
+  data.label_names: [false, true]
+  adversarial.method: [none, fgm, pgd]
   adversarial.epsilon: {low: 0.1, high: 2.0, log: true, when: {adversarial.method: [fgm, pgd]}}
 search:
-  trials: 12
+  trials: auto
+  pruner: median
+  start:                         # each on the best encoder that there is time for; the later ones suit large data
+    - {<<: &usual {model.head: kernel, model.pool_layers: top, model.pooling: mean, train.contrastive: 0.5, train.batch_size: 16},
+       train.lr: 1e-4, train.freeze: 0.25, train.epochs: 4}
+    - {<<: *usual, train.lr: 2e-4, train.freeze: 0.5, train.epochs: 3}
+    - {<<: *usual, train.lr: 1.5e-4, train.freeze: 0.25, train.epochs: 2, train.batch_size: 32}
+    - {<<: *usual, train.lr: 2e-4, train.freeze: 0.75, train.epochs: 2, train.batch_size: 32}
+    - {<<: *usual, train.lr: 1e-4, train.freeze: 0.5, train.epochs: 1, train.batch_size: 32}

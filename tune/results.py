@@ -9,8 +9,10 @@ from cls_core.runtime.errors import InputError, listing
 
 def _main(arguments: argparse.Namespace) -> None:
     from cls_core.data.formats.writing import check_output_file, write_csv
-    from tune.reporting.summary import csv_table, summary
+    from tune.reporting.summary import summary
+    from tune.reporting.tables import csv_table
     from tune.study.record import STUDIES, Study, study_names
+    from tune.tracking.local_store import follow_folder
 
     name, names = arguments.study, study_names()
     if name is None:
@@ -20,6 +22,7 @@ def _main(arguments: argparse.Namespace) -> None:
         if names:
             say(f"Showing the latest study. Others: {listing(names[::-1], 20)}.")
     study = Study(name)
+    follow_folder()
     if arguments.csv:
         check_output_file(Path(arguments.csv), "--csv")
         write_csv(Path(arguments.csv), *csv_table(study))

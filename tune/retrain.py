@@ -23,16 +23,17 @@ def retrain(
     data: str | Path | None = None,
     seeds: int = 1,
     fold_dev: bool = False,
+    exact: bool = False,
 ) -> Retrained:
-    """The first seed is the trial's own, so without changes it repeats the trial on the same CPU."""
+    """The first seed is the trial's own. With `exact`, so are the device, the precision and the threads."""
     from tune.retraining import retrain_trial
 
-    return retrain_trial(study, trial, out, overrides or {}, data, seeds, fold_dev)
+    return retrain_trial(study, trial, out, overrides or {}, data, seeds, fold_dev, exact)
 
 
 def format_retrained(retrained: Retrained) -> str:
     from cls_core.runtime.terminal import format_table
-    from tune.reporting.summary import score_text
+    from tune.reporting.tables import score_text
 
     trial, metric = retrained.trial, str(retrained.models[0].config.train.metric)
     scores = [[model.metrics.get(split, {}).get(metric) for split in ("dev", "test")] for model in retrained.models]
@@ -55,7 +56,7 @@ def format_retrained(retrained: Retrained) -> str:
 def _main(arguments: argparse.Namespace) -> None:
     from cls_core.config.files import parse_assignments
 
-    options = {name: getattr(arguments, name) for name in ("trial", "out", "data", "seeds", "fold_dev")}
+    options = {name: getattr(arguments, name) for name in ("trial", "out", "data", "seeds", "fold_dev", "exact")}
     print(format_retrained(retrain(arguments.study, overrides=parse_assignments(arguments.set), **options)))
 
 
@@ -70,6 +71,7 @@ if __name__ == "__main__":
     parser.add_argument(
         "--seeds", type=positive_int, default=1, metavar="N", help="train on N seeds, into seed-* folders"
     )
-    parser.add_argument("--fold-dev", action="store_true", help="train on dev too, up to the trial's best step")
+    parser.add_argument("--fold-dev", action="store_true", help="train on dev too, for the trial's number of epochs")
+    parser.add_argument("--exact", action="store_true", help="on the device, precision and threads of the search")
     add_set_option(parser)
     run_command(parser, _main)

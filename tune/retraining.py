@@ -8,23 +8,26 @@ from typing import Any
 
 from cls_core.config.files import apply_overrides, flatten, parse_config
 from cls_core.config.schema import RunConfig
-from cls_core.models import folder as model_folder
 from cls_core.models.training_run import Trained, run_training
 from cls_core.runtime.cli import say
 from cls_core.runtime.device import choose_device
 from cls_core.runtime.errors import InputError
 from cls_core.runtime.files import digest, json_bytes, write_file
-from cls_core.tasks.interface import prepare_dataset, read_dataset
+from cls_core.tasks.catalogue import prepare_dataset, read_dataset
+from cls_core.tasks.saved_model import read_description
 from cls_core.training.record import Evaluation
+from tune.stages.deliver import calibrations_of
+from tune.stages.recipes import on_all_rows
 from tune.study.record import STUDIES, Study, study_lock
-from tune.study.runs import Run
-from tune.study.weights import Weights
+from tune.study.runs import Run, State
 from tune.tracking.session import tracking
 from tune.tracking.tracked_runs import TrackedRun, as_params, curves, prefixed, retrain_record
 
 
 @dataclass(frozen=True)
 class Retrained:
+    """What `retrain` returns."""
+
     trial: Run
     # One for each seed.
     models: list[Trained]
@@ -33,39 +36,37 @@ class Retrained:
 
 
 def _choose_trial(study: Study, number: int | None) -> Run:
-    trial = study.leader() if number is None else study.trials.get(number)
+    trial = study.winner() if number is None else study.runs.get(f"trial {number}")
     if trial is None:
         problem = "has no complete trial yet" if number is None else f"has no trial {number}"
         raise InputError(f"The study {study.name} {problem}. See: python -m tune.results {study.name}")
     return trial
 
 
-def _folding_dev(study: Study, trial: Run) -> dict[str, Any]:
-    """With no dev set left to choose on, the trial's schedule, best step and calibration are reused."""
-    weights = Weights(study)
-    if trial.best is None or not weights.has(trial):
-        raise InputError(f"--fold-dev needs the model of trial {trial.number}, which was not kept. Leave out --trial.")
-    description = model_folder.read_description(weights.folder(trial))
-    settings: dict[str, Any] = {
-        "data.fold_dev": True,
-        "train.max_steps": trial.best.total_steps,
-        "train.stop_step": trial.best.step,
-    }
-    settings["train.temperature"] = description.calibration.temperature
-    if description.labels.problem == "multi_label":
-        settings["train.threshold"] = description.calibration.threshold
-    return settings
-
-
-def _config(
-    study: Study, trial: Run, overrides: Mapping[str, Any], data: str | Path | None, fold_dev: bool
-) -> RunConfig:
-    changes = flatten(overrides)
-    settings = {**trial.config.flat(), **(_folding_dev(study, trial) if fold_dev else {})}
+def _changed(config: RunConfig, changes: Mapping[str, Any], data: str | Path | None) -> RunConfig:
+    settings = config.flat()
     if changes.keys() & {"train.epochs", "train.max_steps"}:
         # A new length must not be overruled by the old one.
-        settings.update({"train.max_steps": None, "train.stop_step": None})
+        settings.update(dict.fromkeys(("train.max_steps", "train.stop_step", "train.stop_epoch")))
+    if data is not None or changes.keys() & {"data.path", "data.train"}:
+        # New data has no earlier split to stay true to.
+        settings.pop("data.split_version", None)
     return parse_config(apply_overrides(settings, changes, data), "--set")
+
+
+def _recipe(study: Study, trial: Run, is_unchanged: bool, fold_dev: bool, exact: bool) -> RunConfig:
+    """The winner as it was delivered, unless something is changed: then dev stays out, to judge the change."""
+    run = (study.delivered() if is_unchanged and trial is study.winner() else None) or trial
+    config = run.exact_config if exact else run.config
+    if not fold_dev or config.data.fold_dev:
+        return config
+    calibrations = calibrations_of(trial, study)
+    if trial.state is not State.COMPLETE or not calibrations:
+        raise InputError(f"--fold-dev needs a complete trial's best epoch and calibration, and {trial.name} has none.")
+    # Only a limit in steps depends on the number of rows.
+    dataset = read_dataset(config) if config.train.max_steps else None
+    growth = len(dataset.known) / len(dataset.train) if dataset else 1
+    return config.replace(on_all_rows(trial, calibrations, growth))
 
 
 def _record(study: Study, trial: Run, trained: Trained, started: float) -> None:
@@ -78,8 +79,16 @@ def _record(study: Study, trial: Run, trained: Trained, started: float) -> None:
     metrics += [("score", found["dev"][metric], 0)] if "dev" in found else []
     metrics += prefixed("dev", found.get("dev")) + prefixed("test", found.get("test"))
     metrics += curves([Evaluation(**evaluation) for evaluation in found["history"]], metric)
-    tags = {"study": study.name, "kind": "retrain", "retrains_trial": str(trial.number), "folder": str(trained.folder)}
-    name, params = (f"retrain {trial.name}, seed {trained.config.train.seed}", as_params(trained.config.effective()))
+    tags = {
+        "study": study.name,
+        "kind": "retrain",
+        "retrains_trial": trial.name.removeprefix("trial "),
+        "folder": str(trained.folder),
+    }
+    name, params = (
+        f"retrain {trial.name}, seed {trained.config.train.seed}",
+        as_params(read_description(trained.folder).exact_config.effective()),
+    )
     run = TrackedRun(key, trial.name, name, "complete", started, ended, params, tags, metrics)
     write_file(retrain_record(study, key), json_bytes(asdict(run)))
 
@@ -92,18 +101,16 @@ def retrain_trial(
     data: str | Path | None,
     seeds: int,
     fold_dev: bool,
+    exact: bool,
 ) -> Retrained:
     study = Study(name)
     trial = _choose_trial(study, number)
-    config = _config(study, trial, overrides, data, fold_dev)
+    config = _changed(_recipe(study, trial, not overrides and data is None, fold_dev, exact), flatten(overrides), data)
     choose_device(config.train.device)
     dataset = prepare_dataset(read_dataset(config), [config])
-    say("\n".join([f"Data: {dataset.summary()}.", *dataset.notes]))
+    say(dataset.describe())
     default = (
-        STUDIES
-        / name
-        / "retrained"
-        / f"trial-{trial.number}-{digest([config.flat(), dataset.fingerprints, seeds])[:6]}"
+        STUDIES / name / "retrained" / f"{trial.file_stem}-{digest([config.flat(), dataset.fingerprints, seeds])[:6]}"
     )
     root, models = Path(out or default), []
     for seed in range(config.train.seed, config.train.seed + seeds):
@@ -116,4 +123,4 @@ def retrain_trial(
             pass  # leaving the block sends whatever MLflow lacks
     except InputError:
         say(f"The search {name} is running, and will log this to MLflow when it ends.")
-    return Retrained(trial, models, dataset.dev.fingerprint in study.definition["data"]["dev"])
+    return Retrained(trial, models, dataset.dev.fingerprint in study.definition.data["dev"])

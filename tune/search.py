@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cls_core.runtime.cli import add_set_option, positive_int, run_command
 
 if TYPE_CHECKING:
-    from tune.pipeline import SearchResult
+    from tune.execution.executors import Executor
     from tune.planning.plan import Plan
+    from tune.reporting.result import SearchResult
 
 
 def _plan(
@@ -21,13 +23,15 @@ def _plan(
     name: str | None,
     overrides: Mapping[str, Any] | None,
     address: str | None,
-) -> tuple[Plan, str | None]:
-    from tune.execution.cluster import cluster_address, is_ray_running
-    from tune.planning.plan import make_plan
+    executor: Executor | None = None,
+) -> tuple[Plan, Executor]:
+    from tune.execution.cluster import cluster_address
+    from tune.execution.executors import OnRay
+    from tune.planning.checks import make_plan
 
-    address = cluster_address(address)
+    executor = executor or OnRay(cluster_address(address))
     changes = {**(overrides or {}), **({} if trials is None else {"search.trials": trials})}
-    return make_plan(space, data, name, changes, local=address is None and not is_ray_running()), address
+    return make_plan(space, data, name, changes, executor.is_local), executor
 
 
 def search(
@@ -38,13 +42,26 @@ def search(
     name: str | None = None,
     overrides: Mapping[str, Any] | None = None,
     address: str | None = None,
+    executor: Executor | None = None,
 ) -> SearchResult:
     """Run a study to its end, under ./mlruns. Called again, it continues, extends or just returns it."""
-    plan, address = _plan(space, data, trials, name, overrides, address)
+    plan, executor = _plan(space, data, trials, name, overrides, address, executor)
 
     from tune.pipeline import run_study
 
-    return run_study(plan, address)
+    return run_study(plan, executor)
+
+
+def _describe(plan: Plan, executor: Executor) -> str:
+    """Starts nothing and writes nothing. An existing cluster is asked for its nodes."""
+    from tune.planning.resources import choose_placement, this_machine
+    from tune.study.record import Study
+
+    study = Study.check_continues(plan.name, plan.definition)
+    with nullcontext(this_machine()) if executor.is_local else executor.session() as nodes:
+        placement = choose_placement(plan.settings, plan.space.base.train, nodes)
+    continues = [f"It continues a study with {len(study.finished())} finished trials."] if study else []
+    return "\n".join([plan.describe(), plan.describe_resources(placement, nodes), *continues])
 
 
 def _main(arguments: argparse.Namespace) -> None:
@@ -53,11 +70,7 @@ def _main(arguments: argparse.Namespace) -> None:
     options = {name: getattr(arguments, name) for name in ("data", "trials", "name", "address")}
     options["overrides"] = parse_assignments(arguments.set)
     if arguments.dry_run:
-        plan, address = _plan(arguments.space, **options)
-
-        from tune.pipeline import describe_plan
-
-        print(describe_plan(plan, address))
+        print(_describe(*_plan(arguments.space, **options)))
         return
     result = search(arguments.space, **options)
     print(result.summary)

@@ -1,38 +1,24 @@
 """Run configs from YAML files and `--set`, with errors that name the key, and back to YAML."""
 
-import io
+import re
 from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
-from ruamel.yaml import YAML, YAMLError
 
-from cls_core.config.schema import CONFIG_CLASSES, CONFIG_FORMAT_VERSION, DATA_PATH_KEYS, RunConfig, nest
-from cls_core.data.formats.decoding import open_text
-from cls_core.runtime.errors import InputError, Problems, suggestion
+from cls_core.config.fields import nest
+from cls_core.config.migrations import FORMAT_VERSION, upgrade_settings
+from cls_core.config.schema import CONFIG_CLASSES, DATA_PATH_KEYS, PATH_KEYS, RunConfig
+from cls_core.config.yaml_text import parse_yaml, read_yaml, yaml_bytes
+from cls_core.runtime.errors import InputError, Problems, listing
+from cls_core.runtime.files import moved
 
 HUB_PREFIX = "hf://"
 _SECTIONS = ("data", "model", "train", "adversarial")
-
-
-def _yaml() -> YAML:
-    # YAML 1.2: `2e-5` is a number and `no` is a word.
-    return YAML(typ="safe", pure=True)
-
-
-def read_yaml(path: Path) -> dict[str, Any]:
-    try:
-        with open_text(path) as text:
-            content = _yaml().load(text.read())
-    except YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        place = f"{path}, line {mark.line + 1}" if mark else str(path)
-        problem = getattr(error, "problem", None) or error
-        raise InputError(f"{place}: not valid YAML ({problem}). Indent with spaces; name each key once.") from None
-    if content is not None and not isinstance(content, dict):
-        raise InputError(f"{path}: expected `key: value` lines, with a space after each colon.")
-    return content or {}
+# What only a YAML file gives a meaning to: comments, anchors, aliases, tags, block texts and `key: value`.
+_FILE_SYNTAX = re.compile(r"^\s*([#&*!|>%@`,]|[-?:](\s|$)|---|\.\.\.)|\s#|:(\s|$)|^\s+$")
 
 
 def flatten(content: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
@@ -48,27 +34,33 @@ def flatten(content: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     return settings
 
 
+def _assigned_value(text: str, source: str) -> Any:
+    """Numbers, words, quoted texts, lists and `{...}` are YAML. Anything else is the text as it was typed."""
+    if text.lstrip().startswith(("[", "{", "'", '"')):
+        return parse_yaml(text, source)
+    value = text if _FILE_SYNTAX.search(text) else parse_yaml(text, source)
+    # YAML would make a date of a column named 2024-01-31.
+    return value if value is None or isinstance(value, str | int | float) else text
+
+
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for assignment in assignments:
         key, equals, text = assignment.partition("=")
-        if not equals or not key.strip():
-            raise InputError(f"--set {assignment}: write KEY=VALUE, such as train.epochs=3.")
-        try:
-            settings.update(flatten({key.strip(): _yaml().load(text)}))
-        except YAMLError:
-            raise InputError(f"--set {assignment}: the value is not valid YAML. Put it in quotes.") from None
+        if not equals or not key.strip() or not text:
+            raise InputError(f"--set {assignment}: write KEY=VALUE, such as train.epochs=3. To unset a key, give null.")
+        settings.update(flatten({key.strip(): _assigned_value(text, f"--set {assignment[:100]}")}))
     return settings
 
 
 def anchor_path(key: str, value: Any, folder: Path) -> Any:
     """Make a path absolute, since trials and later commands run in other folders."""
-    if not isinstance(value, str | Path) or key not in (*DATA_PATH_KEYS, "model.name"):
+    if not isinstance(value, str | Path) or key not in PATH_KEYS:
         return value
     if str(value).startswith(HUB_PREFIX):
         return value
     path = (folder / Path(value).expanduser()).resolve()
-    is_hub_model = key == "model.name" and not path.is_dir() and not str(value).startswith((".", "~"))
+    is_hub_model = key not in DATA_PATH_KEYS and not path.is_dir() and not str(value).startswith((".", "~"))
     return str(value) if is_hub_model else str(path)
 
 
@@ -79,11 +71,11 @@ def anchor_paths(settings: Mapping[str, Any], folder: Path) -> dict[str, Any]:
 def apply_overrides(
     settings: Mapping[str, Any], overrides: Mapping[str, Any] | None, data: str | Path | None = None
 ) -> dict[str, Any]:
-    """Lay the command line over a file's settings. New data replaces all of the file's splits."""
+    """Lay the command line over a file's settings. New training data replaces all of the file's splits."""
     changes = flatten(overrides or {})
     if data is not None:
         changes["data.path"] = data
-    replaced = DATA_PATH_KEYS if changes.get("data.path") else ()
+    replaced = DATA_PATH_KEYS if changes.get("data.path") or changes.get("data.train") else ()
     kept = {key: value for key, value in settings.items() if key not in replaced}
     return {**kept, **anchor_paths(changes, Path.cwd())}
 
@@ -108,23 +100,16 @@ def describe_errors(error: ValidationError, source: str, valid_keys: Iterable[st
 
 def unknown_key(key: str, source: str, valid_keys: Iterable[str]) -> str:
     valid = list(valid_keys)
-    same_name = [other for other in valid if other.rpartition(".")[2] == key.rpartition(".")[2]]
-    hint = f" Did you mean {same_name[0]}?" if same_name else suggestion(key, valid)
+    # By the name alone, since the section that all keys share would make any two look alike.
+    by_name = {other.rpartition(".")[2]: other for other in reversed(valid)}
+    nearest = [by_name[name] for name in get_close_matches(key.rpartition(".")[2], by_name, 1, 0.7)]
+    hint = f" Did you mean {nearest[0]}?" if nearest else ""
     return f"{source}: {key} is not a setting.{hint or ' See docs/config.md for all keys.'}"
-
-
-def check_format_version(version: Any, supported: int, source: object) -> None:
-    if version != supported:
-        raise InputError(
-            f"{source} has format version {version!r}, and this clstune reads version {supported}. "
-            "Upgrade clstune to open it."
-        )
 
 
 def parse_config(settings: Mapping[str, Any], source: str = "config") -> RunConfig:
     """Validate nested or dotted settings, and report every problem at once."""
     given = flatten(settings)
-    check_format_version(given.pop("format_version", CONFIG_FORMAT_VERSION), CONFIG_FORMAT_VERSION, source)
     task = given.get("task", "text")
     if not isinstance(task, str) or task not in CONFIG_CLASSES:
         raise InputError(f"{source}: task cannot be {task!r}: choose {' or '.join(CONFIG_CLASSES)}.")
@@ -142,21 +127,43 @@ def parse_config(settings: Mapping[str, Any], source: str = "config") -> RunConf
     return config
 
 
+def _stored_settings(settings: dict[str, Any], source: Path) -> dict[str, Any]:
+    """A config that clstune wrote, brought up to date. It must be whole: a default could be another model's."""
+    folder = settings.pop("working_folder", None)
+    settings = upgrade_settings(settings, settings.pop("format_version"), source)
+    kind = CONFIG_CLASSES.get(str(settings.get("task")), CONFIG_CLASSES["text"])
+    if missing := [key for key in kind().flat() if key not in settings]:
+        raise InputError(
+            f"{source} is not whole: it lacks {listing(missing, 3)}. Restore it from a copy. "
+            "A config written by hand, which may leave keys out, has no format_version line."
+        )
+    for key in PATH_KEYS:
+        if isinstance(folder, str) and isinstance(settings.get(key), str) and not Path(settings[key]).exists():
+            settings[key] = moved(settings[key], folder, Path.cwd())
+    return settings
+
+
+def read_stored_config(path: Path) -> RunConfig:
+    settings = flatten(read_yaml(path))
+    if "format_version" not in settings:
+        raise InputError(f"{path} is not whole: it lacks format_version. Restore it from a copy.")
+    return parse_config(_stored_settings(settings, path), str(path))
+
+
 def load_config(
     path: str | Path | None = None, overrides: Mapping[str, Any] | None = None, data: str | Path | None = None
 ) -> RunConfig:
-    settings = anchor_paths(flatten(read_yaml(Path(path))), Path(path).parent) if path else {}
+    settings = flatten(read_yaml(Path(path))) if path else {}
     if any(key.startswith(("base.", "space.")) for key in settings):
         raise InputError(f"{path} is a search file. Run it with: python -m tune.search --space {path}")
+    if path:
+        stored = "format_version" in settings
+        settings = anchor_paths(_stored_settings(settings, Path(path)) if stored else settings, Path(path).parent)
     source = " and ".join(filter(None, [str(path or ""), "--set" if overrides else ""])) or "config"
     return parse_config(apply_overrides(settings, overrides, data), source)
 
 
 def config_yaml(config: RunConfig) -> bytes:
-    writer, stream = YAML(), io.BytesIO()
-    writer.width = 4096
-    writer.representer.add_representer(
-        type(None), lambda representer, _: representer.represent_scalar("tag:yaml.org,2002:null", "null")
-    )
-    writer.dump({"format_version": CONFIG_FORMAT_VERSION, **config.model_dump(mode="json")}, stream)
-    return stream.getvalue()
+    """`working_folder` lets the config find its data again after that folder has moved."""
+    settings = config.model_dump(mode="json")
+    return yaml_bytes({"format_version": FORMAT_VERSION, **settings, "working_folder": str(Path.cwd())})

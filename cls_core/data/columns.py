@@ -1,18 +1,24 @@
 """Finds the text and label columns of a table, or says why it cannot."""
 
-from collections.abc import Sequence
+import re
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from cls_core.config.schema import Column
+from cls_core.config.sections import Column
 from cls_core.data.dataset import Columns
-from cls_core.data.formats.table import Table, column_key, is_empty, is_number
-from cls_core.runtime.errors import InputError, listing, suggestion
+from cls_core.data.formats.table import Table, column_key
+from cls_core.data.label_forms import flag
+from cls_core.runtime.errors import InputError, Problems, listing, suggestion
+from cls_core.runtime.values import is_empty, is_number
 
+_NUMBER_NAMES = {"score", "rating"}
 # A name of an earlier tier wins; two names of one tier are ambiguous.
 _LABEL_NAMES = (
     {"label", "labels", "gold_label", "标签"},
     {"category", "categories", "class", "intent", "intents", "target", "sentiment", "topic", "tag", "tags", "y"}
-    | {"score", "rating", "is_duplicate", "类别"},
+    | {"cats", "is_duplicate", "类别", *_NUMBER_NAMES},
 )
 _TEXT_NAMES = (
     {"text", "文本"},
@@ -28,11 +34,30 @@ _PAIR_NAMES = (
 )
 _ID_NAMES = {"", "id", "idx", "index", "guid", "uuid", "unnamed:_0"}
 _USUAL_NAMES = frozenset().union(*_LABEL_NAMES, *_TEXT_NAMES, *_PAIR_NAMES, _ID_NAMES - {""})
+# Columns that an export adds, which are neither the text nor the label.
+_BOOKKEEPING = re.compile("|".join([*_ID_NAMES, ".*_id", "annotator", "lead_time", "(created|updated)_at"]))
+
+
+@dataclass(frozen=True)
+class Positions:
+    """Where one table has the columns that are read."""
+
+    text: Sequence[int]
+    label: int | tuple[int, ...] | None
+    # By key: group, time or weight.
+    extras: Mapping[str, int] = field(default_factory=dict)
+
+    def without_label(self) -> "Positions":
+        return Positions(self.text, None)
+
+
+def _each(label: Any) -> tuple[Any, ...]:
+    return label if isinstance(label, tuple) else () if label is None else (label,)
 
 
 def header_names(*known: Columns) -> frozenset[str]:
     """The names by which a header row is recognised."""
-    given = (name for columns in known for name in (*columns.text, columns.label) if isinstance(name, str))
+    given = (name for columns in known for name in (*columns.text, *_each(columns.label)) if isinstance(name, str))
     return _USUAL_NAMES | set(map(column_key, given))
 
 
@@ -55,12 +80,17 @@ def _position(table: Table, column: Column) -> int | None:
     return int(column) if str(column).isdecimal() and int(column) < table.width else None
 
 
-def _require(table: Table, column: Column, setting: str) -> int:
+def require_column(table: Table, column: Column, setting: str) -> int:
     position = _position(table, column)
     if position is None:
         hint = suggestion(str(column), table.names or [])
         raise InputError(f"{table.source} has no column {column!r} ({setting}). {_found(table)}.{hint}")
     return position
+
+
+def _require_label(table: Table, label: Column | tuple[Column, ...], setting: str) -> int | tuple[int, ...]:
+    positions = tuple(require_column(table, column, setting) for column in _each(label))
+    return positions if isinstance(label, tuple) else positions[0]
 
 
 def _by_name(table: Table, tiers: Sequence[set[str]], taken: Sequence[int | None]) -> list[int]:
@@ -73,103 +103,165 @@ def _by_name(table: Table, tiers: Sequence[set[str]], taken: Sequence[int | None
 class _Profile:
     """What the first rows say about each column."""
 
-    def __init__(self, table: Table) -> None:
-        sample = table.sample()
+    def __init__(self, table: Table, taken: Iterable[int] = (), by_content: bool = True) -> None:
+        """Without `by_content`, a usual name settles a column whatever the others hold."""
+        sample, self.by_content = table.sample(), by_content
         self.values: list[list[Any]] = [
             [row[index] for row in sample if not is_empty(row[index])] for index in range(table.width)
         ]
-        ids = {index for index, key in enumerate(_keys(table)) if key in _ID_NAMES or key.endswith("_id")}
-        self.candidates = [index for index in range(table.width) if self.values[index] and index not in ids]
+        self.rows, self.keys = len(sample), _keys(table) or [""] * table.width
+        unwanted = {*taken, *(index for index, key in enumerate(_keys(table)) if _BOOKKEEPING.fullmatch(key))}
+        self.candidates = [index for index in range(table.width) if self.values[index] and index not in unwanted]
 
     def is_words(self, index: int) -> bool:
         values = self.values[index]
         return 2 * sum(isinstance(value, str) and not is_number(value) for value in values) > len(values)
 
+    def distinct(self, index: int) -> int:
+        return len(set(map(str, self.values[index])))
+
     def repeats(self, index: int) -> bool:
-        return 2 * len(set(map(str, self.values[index]))) <= len(self.values[index])
+        return 2 * self.distinct(index) <= len(self.values[index])
 
     def is_prose(self, index: int) -> bool:
         """Words with spaces or in a script without them, which an id has not."""
         return self.is_words(index) and any(" " in str(v).strip() or not str(v).isascii() for v in self.values[index])
 
+    def is_free_text(self, index: int) -> bool:
+        values = self.values[index]
+        is_lettered = 2 * sum(sum(map(str.isalpha, str(value)[:20])) > 8 for value in values) > len(values)
+        return self.is_prose(index) and is_lettered and not self.repeats(index)
 
-def _guess_label(table: Table, profile: _Profile, text: Sequence[int]) -> int | None:
-    if named := _by_name(table, _LABEL_NAMES, text):
-        return named[0] if len(named) == 1 else None
+    def is_classes(self, index: int) -> bool:
+        """Words that repeat, though not one and the same throughout."""
+        return self.is_words(index) and self.repeats(index) and self.distinct(index) > 1
+
+    def is_flags(self, index: int) -> bool:
+        return all(flag(value) is not None for value in self.values[index])
+
+    def length(self, index: int) -> float:
+        return sum(len(str(value)) for value in self.values[index]) / max(self.rows, 1)
+
+
+def _guess_label(table: Table, profile: _Profile, text: Sequence[int]) -> list[int] | tuple[int, ...]:
+    """A list of the plausible columns, or a tuple of 0/1 columns that are the labels together."""
     named_text = [] if text else _by_name(table, _TEXT_NAMES, [])
     rest = [index for index in profile.candidates if index not in (*text, *named_text)]
+    if named := _by_name(table, _LABEL_NAMES, text):
+        # A score or a rating is often just a count that came with the export.
+        if profile.by_content and all(profile.keys[index] in _NUMBER_NAMES for index in named):
+            return named + [index for index in rest if index not in named and profile.is_classes(index)]
+        return named
+    flags = tuple(filter(profile.is_flags, rest))
+    if table.names and len(flags) > 1 and not any(profile.is_classes(index) for index in rest if index not in flags):
+        return flags
     plausible = [index for index in rest if profile.repeats(index) or not profile.is_words(index)]
     if len(rest) == 1 or len(plausible) == 1:
-        return (plausible or rest)[0]
-    if table.names is None and table.width > 1 and sum(map(profile.repeats, rest)) <= 1:
-        return rest[-1] if rest and (not plausible or rest[-1] in plausible) else None
-    return None
+        return plausible or rest
+    is_last = rest and (not plausible or rest[-1] in plausible)
+    if table.names is None and table.width > 1 and sum(map(profile.repeats, rest)) <= 1 and is_last:
+        return rest[-1:]
+    return plausible if len(plausible) > 1 else []
 
 
-def _guess_text(table: Table, profile: _Profile, label: int | None) -> list[int] | None:
+def _guess_text(table: Table, profile: _Profile, labels: Sequence[int]) -> list[list[int]]:
+    """The plausible readings: each is one column, or a pair."""
     keys = _keys(table)
     for pair in _PAIR_NAMES:
-        if all(name in keys and keys.index(name) != label for name in pair):
-            return [keys.index(name) for name in pair]
-    if named := _by_name(table, _TEXT_NAMES, [label]):
-        return named if len(named) == 1 else None
+        if all(name in keys and keys.index(name) not in labels for name in pair):
+            return [[keys.index(name) for name in pair]]
+    others = [index for index in profile.candidates if index not in labels]
+    if named := _by_name(table, _TEXT_NAMES, labels):
+        # A usual name does not outweigh free text beside stock phrases, or text that is much longer.
+        first = named[0]
+        if profile.by_content and len(named) == 1 and (profile.repeats(first) or keys[first] not in _TEXT_NAMES[0]):
+            longer = (i for i in others if profile.repeats(first) or profile.length(i) > 1.5 * profile.length(first))
+            named += [index for index in longer if index != first and profile.is_free_text(index)]
+        return [[index] for index in named]
     if table.width == 1:
-        return [0]
-    words = [index for index in profile.candidates if index != label and profile.is_words(index)]
+        return [[0]]
+    words = [index for index in others if profile.is_words(index)]
     words = [index for index in words if profile.is_prose(index)] or words
-    return words if 1 <= len(words) <= (2 if table.names is None else 1) else None
+    return [words] if len(words) == 2 and table.names is None else [[index] for index in words]
 
 
-def _name(table: Table, position: int) -> Column:
-    return table.names[position] or position if table.names else position
+def _question(table: Table, part: str, options: Sequence[int]) -> str:
+    settings = [f"--set {shlex.quote(f'data.{part}={table.name_of(index)}')}" for index in options[:4]]
+    if part == "text" and len(options) > 1:
+        both = f"data.text=[{','.join(str(table.name_of(index)) for index in options[:2])}]"
+        settings.append(f"--set {shlex.quote(both)} for both")
+    advice = " or ".join(settings) or f"--set data.{part}=COLUMN"
+    return f"{table.source}: cannot tell which column holds the {part}. {_found(table)}. Name it with {advice}."
 
 
-def training_columns(table: Table, chosen: Columns) -> Columns:
+def training_columns(
+    table: Table, chosen: Columns, extras: Mapping[str, Column], by_content: bool = True
+) -> tuple[Columns, Positions]:
     """The training file's columns: those that the config names, and the rest where there is no doubt."""
     if table.width < 2:
         raise InputError(
             f"{table.source} needs a text and a label column, divided by a comma or a tab. {_found(table)}."
         )
-    profile = _Profile(table)
-    text: list[int] | None = [_require(table, column, "data.text") for column in chosen.text]
-    assert text is not None
-    label = _guess_label(table, profile, text) if chosen.label is None else _require(table, chosen.label, "data.label")
-    text = text or _guess_text(table, profile, label)
-    if text is None or label is None:
-        missing = [name for name, found in (("text", text), ("label", label)) if found is None]
-        raise InputError(
-            f"{table.source}: cannot tell which column holds the {' and the '.join(missing)}. {_found(table)}. "
-            f"Name it with {' '.join(f'--set data.{name}=COLUMN' for name in missing)}"
-            + (" (for pairs, data.text=[FIRST,SECOND])." if text is None else ".")
-        )
-    if len({*text, label}) <= len(text):
+    further = {key: require_column(table, column, f"data.{key}") for key, column in extras.items()}
+    profile, problems = _Profile(table, further.values(), by_content), Problems()
+    text = [require_column(table, column, "data.text") for column in chosen.text]
+    label = None if chosen.label is None else _require_label(table, chosen.label, "data.label")
+    if label is None:
+        guess = _guess_label(table, profile, text)
+        if isinstance(guess, tuple) or len(guess) == 1:
+            label = guess if isinstance(guess, tuple) else guess[0]
+        else:
+            problems.add(_question(table, "label", guess))
+    if not text:
+        readings = _guess_text(table, profile, _each(label) or guess)
+        if len(readings) == 1:
+            text = readings[0]
+        else:
+            problems.add(_question(table, "text", [reading[0] for reading in readings]))
+    problems.raise_if_any()
+    assert label is not None
+    if len({*text, *_each(label)}) < len(text) + len(_each(label)):
         raise InputError(f"{table.source}: data.text and data.label name the same column. {_found(table)}.")
-    return Columns(tuple(_name(table, position) for position in text), _name(table, label))
+    label_name = tuple(map(table.name_of, label)) if isinstance(label, tuple) else table.name_of(label)
+    return Columns(tuple(map(table.name_of, text)), label_name), Positions(text, label, further)
 
 
-def locate_columns(table: Table, trained_on: Columns, chosen: Columns) -> tuple[list[int], int | None]:
-    """Where another file has the texts and, if it has them, the labels."""
+def _known_label(table: Table, trained_on: Columns) -> int | tuple[int, ...] | None:
+    found = [_position(table, column) for column in _each(trained_on.label)]
+    positions = tuple(position for position in found if position is not None)
+    if not positions or len(positions) < len(found):
+        return None
+    return positions if isinstance(trained_on.label, tuple) else positions[0]
+
+
+def locate_columns(
+    table: Table, trained_on: Columns, chosen: Columns, extras: Mapping[str, Column] | None = None
+) -> Positions:
+    """Where another file has the texts and, if it has them, the labels and the `extras`."""
     count = len(trained_on.text)
-    known = [_position(table, column) for column in (*trained_on.text, trained_on.label) if column is not None]
+    known, label = [_position(table, column) for column in trained_on.text], _known_label(table, trained_on)
     # Positions carry over only to a file that is laid out like the training file.
-    by_position = isinstance(trained_on.label, int)
-    if by_position and (None in known or (table.names and _by_name(table, _TEXT_NAMES, []))):
-        known = [None] * len(known)
-    text = [_require(table, column, "the text column") for column in chosen.text]
-    text = text or [position for position in known[:count] if position is not None]
-    label = known[-1] if chosen.label is None else _require(table, chosen.label, "the label column")
+    is_unlike = None in known or label is None or (table.names and _by_name(table, _TEXT_NAMES, []))
+    if isinstance(trained_on.label, int) and is_unlike:
+        known, label = [], None
+    text = [require_column(table, column, "the text column") for column in chosen.text]
+    text = text or [position for position in known if position is not None]
+    label = label if chosen.label is None else _require_label(table, chosen.label, "the label column")
     if len(text) != count and not chosen.text:
         profile = _Profile(table)
         if table.width == count and table.names is None:
-            return list(range(count)), None
-        guessed_label = label if label is not None or table.names else _guess_label(table, profile, [])
-        text = _guess_text(table, profile, guessed_label) or []
-    if len(text) != count:
+            return Positions(range(count), None)
+        labels = _each(label) if label is not None or table.names else _guess_label(table, profile, [])
+        readings = _guess_text(table, profile, labels)
+        text = readings[0] if len(readings) == 1 and count <= 2 else []
+    # Columns that training joined into one text may be any number here, but not a pair.
+    if len(text) != count and not (count > 2 and chosen.text and len(text) != 2):
         raise InputError(
             f"{table.source}: expected the text in {listing(trained_on.text)}. {_found(table)}. "
             "Rename the columns (in predict and evaluate, --text-column also works)."
         )
-    if label is None:
-        named = _by_name(table, _LABEL_NAMES, text)
-        label = _guess_label(table, _Profile(table), text) if named or table.names is None else None
-    return text, label
+    if label is None and (_by_name(table, _LABEL_NAMES, text) or table.names is None):
+        guess = _guess_label(table, _Profile(table, by_content=False), text)
+        label = guess[0] if len(guess) == 1 else None
+    further = {key: _position(table, column) for key, column in (extras or {}).items()}
+    return Positions(text, label, {key: position for key, position in further.items() if position is not None})

@@ -10,9 +10,10 @@ from typing import Any, Protocol, Self
 
 import numpy as np
 
-from cls_core.config.schema import Column
+from cls_core.config.sections import Column
+from cls_core.runtime.errors import printable
 from cls_core.runtime.files import digest
-from cls_core.scoring.problem import Labels
+from cls_core.scoring.problem import Problem
 
 # What people call each split.
 SPLIT_NAMES = {
@@ -47,21 +48,47 @@ class Inputs(Protocol):
 
 @dataclass(frozen=True)
 class Split:
+    """Rows with their targets."""
+
     inputs: Inputs
     targets: np.ndarray
+    # Rows with equal numbers stay on one side of every split: repeats of a text, or one customer's rows.
+    groups: np.ndarray
+    weights: np.ndarray | None = None
+    # In seconds. Where they are known, a model is only ever scored on rows later than those it has seen.
+    times: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.targets)
 
     @cached_property
     def fingerprint(self) -> str:
-        return digest([self.inputs.fingerprint, array_digest(self.targets)])
+        arrays = [self.targets] if self.weights is None else [self.targets, self.weights]
+        return digest([self.inputs.fingerprint, *map(array_digest, arrays)])
 
     def take(self, indices: np.ndarray) -> Split:
-        return Split(self.inputs.take(indices), self.targets[indices])
+        optional = (None if column is None else column[indices] for column in (self.weights, self.times))
+        return Split(self.inputs.take(indices), self.targets[indices], self.groups[indices], *optional)
 
     def joined(self, other: Split) -> Split:
-        return Split(self.inputs.joined(other.inputs), np.concatenate([self.targets, other.targets]))
+        """Rows without a weight weigh 1, and rows without a time come before all others."""
+
+        def column(name: str, filler: float) -> np.ndarray | None:
+            if getattr(self, name) is None:
+                return None
+            theirs = getattr(other, name)
+            return np.concatenate([getattr(self, name), np.full(len(other), filler) if theirs is None else theirs])
+
+        # Multi-label targets of dev can have further columns, for labels that train lacks.
+        width = max(self.targets.shape[1:], other.targets.shape[1:])
+        padding = [[(0, 0), *((0, n - s.targets.shape[1]) for n in width)] for s in (self, other)]
+        return Split(
+            self.inputs.joined(other.inputs),
+            np.concatenate([np.pad(s.targets, pad) for s, pad in zip((self, other), padding, strict=True)]),
+            np.concatenate([self.groups, other.groups]),
+            column("weights", 1.0),
+            column("times", -np.inf),
+        )
 
 
 @dataclass(frozen=True)
@@ -69,19 +96,40 @@ class Columns:
     """Where the training file had its inputs and labels. Prediction looks there first."""
 
     text: tuple[Column, ...] = ()
-    label: Column | None = None
+    # Several where each label has a 0/1 column of its own.
+    label: Column | tuple[Column, ...] | None = None
+
+    @property
+    def is_pair(self) -> bool:
+        return len(self.text) == 2
 
 
 @dataclass(frozen=True)
 class Dataset:
+    """Everything that was read for one training."""
+
     train: Split
+    # Empty where there is nothing to evaluate on.
     dev: Split
     test: Split | None
-    labels: Labels
+    problem: Problem
     columns: Columns = field(default_factory=Columns)
     # What the user should know about this data before training.
     notes: tuple[str, ...] = ()
+    # Whether we cut dev out of the training file.
     dev_is_held_out: bool = False
+    # Earlier rows of the groups that a dev set of the latest rows holds. They are trained on only together with dev.
+    aside: Split | None = None
+
+    @cached_property
+    def known(self) -> Split:
+        """Every row but test's: train's first, then dev's. Folds and refits are sets of indices into it."""
+        rows = self.train.joined(self.dev)
+        return rows.joined(self.aside) if self.aside else rows
+
+    @property
+    def dev_rows(self) -> np.ndarray:
+        return len(self.train) + np.arange(len(self.dev))
 
     @property
     def fingerprints(self) -> dict[str, str | None]:
@@ -89,20 +137,23 @@ class Dataset:
             "train": self.train.fingerprint,
             "dev": self.dev.fingerprint,
             "test": self.test.fingerprint if self.test else None,
-            "labels": digest([str(name) for name in self.labels.names]),
+            "labels": digest([str(name) for name in self.problem.names]),
         }
+
+    def describe(self) -> str:
+        return "\n  ".join([f"Data: {self.summary()}.", *self.notes])
 
     def summary(self) -> str:
         test = f"{len(self.test):,} test" if self.test else "no test"
-        kind = self.labels.problem.replace("_", "-")
-        kind += f", {len(self.labels.names):,} labels" if self.labels.names else ""
+        kind = self.problem.kind.replace("_", "-")
+        kind += f", {len(self.problem.names):,} labels" if self.problem.names else ""
         return f"{len(self.train):,} train, {len(self.dev):,} dev and {test} rows; {kind}"
 
     def without_test(self) -> Dataset:
         return replace(self, test=None)
 
     def with_notes(self, notes: Sequence[str]) -> Dataset:
-        return replace(self, notes=tuple(dict.fromkeys([*self.notes, *notes])))
+        return replace(self, notes=tuple(dict.fromkeys([*self.notes, *map(printable, notes)])))
 
 
 def array_digest(array: np.ndarray) -> str:

@@ -1,18 +1,19 @@
 """Finds the train, dev and test files that a config points at."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from cls_core.config.files import HUB_PREFIX
-from cls_core.config.schema import TextData
+from cls_core.config.sections import TextData
 from cls_core.data.dataset import SPLIT_NAMES
 from cls_core.data.formats.arrow_files import is_saved_dataset, read_hub_dataset
-from cls_core.data.formats.decoding import open_text
 from cls_core.data.formats.reading import SUFFIXES, read_table
 from cls_core.data.formats.table import ReadOptions, Table
+from cls_core.runtime.decoding import open_text
 from cls_core.runtime.errors import InputError, listing
 
 _CLASS_FILES = ("class.txt", "classes.txt")
@@ -80,7 +81,8 @@ def _hub_layout(name: str) -> dict[str, Callable[[], Table]]:
     return {split: partial(tables.__getitem__, key) for split, key in found.items() if key}
 
 
-def find_layout(data: TextData, options: ReadOptions) -> Layout:
+@contextmanager
+def find_layout(data: TextData, options: ReadOptions) -> Iterator[Layout]:
     files: dict[str, Path] = {}
     splits: dict[str, Callable[[], Table]] = {}
     if data.path and data.path.startswith(HUB_PREFIX):
@@ -94,4 +96,4 @@ def find_layout(data: TextData, options: ReadOptions) -> Layout:
     if len(set(files.values())) < len(files):
         raise InputError(f"One file is given for two splits ({listing(list(files.values()))}). Give each its own.")
     splits.update({split: partial(read_table, path, options) for split, path in files.items()})
-    return Layout(splits, _class_names(files["train"], data.encoding) if "train" in files else [])
+    yield Layout(splits, _class_names(files["train"], data.encoding) if "train" in files else [])

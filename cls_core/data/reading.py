@@ -1,151 +1,222 @@
-"""From tables to checked splits of texts."""
+"""From a config's data section to checked splits of texts, and from a file to a model's inputs."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
-from cls_core.config.schema import Problem, TextData
+import numpy as np
+
+from cls_core.config.sections import TextData
 from cls_core.data.columns import header_names, locate_columns, training_columns
 from cls_core.data.dataset import Columns, Dataset, Split
+from cls_core.data.dates import read_times
 from cls_core.data.formats.reading import open_table
-from cls_core.data.formats.table import ReadOptions, Row, Table, is_empty
+from cls_core.data.formats.table import ReadOptions
+from cls_core.data.label_forms import infer_kind, plain_cells
+from cls_core.data.labels import describe_targets, learn_problem, no_label_marks, unseen_notes, without_marks
 from cls_core.data.layout import find_layout
+from cls_core.data.near_duplicates import find_groups, first_equal
+from cls_core.data.rows import Rows, gather, read_rows
 from cls_core.data.splitting import hold_out
-from cls_core.data.texts import Texts, clean_text
+from cls_core.data.texts import Texts
 from cls_core.runtime.errors import InputError, Problems, listing
-from cls_core.scoring.problem import Labels, infer_problem, is_missing_label, label_key, learn_labels
-from cls_core.tasks.interface import Source
+from cls_core.runtime.values import is_empty
+from cls_core.scoring.kinds import PROBLEMS
+from cls_core.scoring.problem import Problem
+from cls_core.scoring.spelling import label_key, numbers
+
+_SAMPLE_CHARACTERS = 90
 
 
 @dataclass(frozen=True)
-class _Rows:
-    """A file's texts with their raw labels and row numbers."""
+class Source:
+    """A file or folder to predict on or score, and how to read it."""
 
-    table: Table
-    numbers: list[int]
-    texts: Texts
-    cells: list[Any]
-
-    def place(self, index: int) -> str:
-        return self.table.place(self.numbers[index])
-
-    def encode(self, labels: Labels) -> Split:
-        return Split(self.texts, labels.encode(self.cells, self.place))
+    path: str | Path
+    trained_on: Columns
+    chosen: Columns
+    encoding: str | None = None
+    # The training's `data.no_label`.
+    no_label: Sequence[Any] | None = None
 
 
-def _gather(table: Table, rows: Iterable[Row], text: Sequence[int], label: int | None) -> _Rows:
-    found = _Rows(table, [], Texts(tuple([] for _ in text)), [])
-    for number, cells in rows:
-        try:
-            for column, position in zip(found.texts.columns, text, strict=True):
-                column.append(clean_text(cells[position]))
-        except ValueError as error:
-            raise InputError(f"{table.place(number)}: {error}.") from None
-        cell = None if label is None else cells[label]
-        if isinstance(cell, dict):
-            raise InputError(f"{table.place(number)}: a label cannot be an object. Give a word, number or list.")
-        found.numbers.append(number)
-        found.cells.append(cell)
-    return found
+def _group_values(rows: Rows) -> list[Hashable] | None:
+    """A row with an empty cell is in no group."""
+    cells = rows.extras.get("group")
+    return None if cells is None else [None if is_empty(cell) else label_key(str(cell)) for cell in cells]
 
 
-def _read_rows(table: Table, trained_on: Columns, chosen: Columns) -> _Rows:
-    text, label = locate_columns(table, trained_on, chosen)
-    return _gather(table, (row for row in table.rows if not all(map(is_empty, row[1]))), text, label)
+def _labelled_like(rows: Rows, problem: Problem, no_label: Sequence[Any] | None) -> Rows | None:
+    """Another file's rows, with labels in the training file's form. None if it has no labels."""
+    cells = without_marks(plain_cells(rows.cells, problem.kind), no_label, problem)
+    return rows.with_cells(cells) if any(not is_empty(cell) and cell != [] for cell in cells) else None
 
 
-def _usable(rows: _Rows, problem: Problem, notes: list[str]) -> _Rows:
-    """Leave out the rows without a text or a label, and say which they are."""
-    kept: list[int] = []
-    skipped: dict[str, list[int]] = {"text": [], "label": []}
-    for index, number in enumerate(rows.numbers):
-        if rows.texts.is_blank(index):
-            skipped["text"].append(number)
-        elif is_missing_label(rows.cells[index], problem):
-            skipped["label"].append(number)
-        else:
-            kept.append(index)
-    source, unit = rows.table.source, rows.table.unit
-    if not kept:
-        raise InputError(f"{source} has no row with both a text and a label. Check the file and its columns.")
-    if rows.table.encoding in ("cp1252", "gb18030"):
-        notes.append(f"{source} is read as {rows.table.encoding}. If that is wrong, set data.encoding.")
-    notes += [
-        f"{source}: skipped {len(numbers):,} row(s) with an empty {what} ({unit} {listing(numbers)})."
-        for what, numbers in skipped.items()
-        if numbers
-    ]
-    return _Rows(rows.table, [rows.numbers[i] for i in kept], rows.texts.take(kept), [rows.cells[i] for i in kept])
+def _apart_from(rows: Rows, later: Rows, name: str, notes: list[str]) -> Rows:
+    """Leave out what a later split holds too, since a score on rows that were trained or chosen on flatters."""
+    texts, groups = set(later.texts.keys()), set(_group_values(later) or ()) - {None}
+    shared = np.array([key in texts for key in rows.texts.keys()], dtype=bool)  # noqa: SIM118
+    if groups and (values := _group_values(rows)):
+        shared |= np.array([value in groups for value in values], dtype=bool)
+    if shared.any():
+        what = "text or group" if groups else "text"
+        notes.append(
+            f"{rows.table.source}: left out {shared.sum():,} row(s) whose {what} is also in the {name} data "
+            f"({rows.places(np.flatnonzero(shared))})."
+        )
+    return rows.take(np.flatnonzero(~shared))
 
 
-def _is_unlabelled(rows: _Rows, labels: Labels) -> bool:
-    """No labels, or one placeholder such as -1 in every row."""
-    keys = {label_key(cell) for cell in rows.cells if not is_empty(cell) and cell != []}
-    return not keys or (len(keys) == 1 and keys <= {"-1", "?", "-"} - labels.positions.keys())
+def _separated(files: dict[str, Rows], notes: list[str]) -> dict[str, Rows]:
+    """Test keeps all its rows, and dev all those that test lacks."""
+    train, dev, test = (files.get(name) for name in ("train", "dev", "test"))
+    assert train is not None
+    if test:
+        train, dev = _apart_from(train, test, "test", notes), dev and _apart_from(dev, test, "test", notes)
+        if not train:
+            raise InputError(f"Every row of {train.table.source} is also in {test.table.source}. Give other test rows.")
+    own_notes: list[str] = []
+    if dev and (rest := _apart_from(train, dev, "dev", own_notes)):
+        train = rest
+        notes += own_notes
+    elif "dev" in files:
+        dev = None
+        notes.append(f"{files['dev'].table.source} only repeats another split, so it is not used.")
+    return {name: rows for name, rows in {"train": train, "dev": dev, "test": test}.items() if rows}
 
 
-def _overlap_note(train_keys: set[str], rows: _Rows) -> list[str]:
-    shared = [number for number, key in zip(rows.numbers, rows.texts.keys(), strict=True) if key in train_keys]
-    note = (
-        f"{rows.table.source}: {len(shared):,} of {len(rows.numbers):,} texts are also in the training data "
-        f"({rows.table.unit} {listing(shared)}), which flatters the score on this file."
-    )
-    return [note] if shared else []
+def _weights(rows: Rows) -> np.ndarray | None:
+    if "weight" not in rows.extras:
+        return None
+    weights = numbers(rows.extras["weight"], rows.place, "weight")
+    if weights.min() < 0 or not weights.any():
+        raise InputError(f"{rows.place(int(weights.argmin()))}: weights must be 0 or more, and not all 0. Mend them.")
+    return weights
+
+
+def _training_split(rows: Rows, problem: Problem, data: TextData) -> Split:
+    groups = find_groups(rows.texts, _group_values(rows)) if data.split_version > 1 else first_equal(rows.texts.keys())
+    times = read_times(rows.extras["time"], rows.place) if "time" in rows.extras else None
+    return Split(rows.texts, problem.encode(rows.cells, rows.place), groups, _weights(rows), times)
+
+
+def _scored_split(rows: Rows, problem: Problem, first_group: int = 0) -> Split:
+    groups = first_group + first_equal(rows.texts.keys())
+    return Split(rows.texts, problem.encode(rows.cells, rows.place), groups, _weights(rows))
+
+
+def _hold_out_missing(splits: dict[str, Split], problem: Problem, data: TextData, source: str) -> list[str]:
+    """Cut test, if asked for, and dev out of train. Returns notes."""
+    notes = []
+    for name, fraction in (("test", data.test_fraction), ("dev", data.dev_fraction)):
+        if name in splits or (name == "test" and not fraction):
+            continue
+        whole = splits["train"]
+        kept, held = hold_out(whole, problem, fraction, source, spare_rare=data.split_version > 1)
+        splits.update({"train": whole.take(kept), name: whole.take(held)})
+        which = "" if whole.times is None else "the latest "
+        notes.append(
+            f"There is no {name} file, so {which}{len(held):,} of the {len(whole):,} training rows are held out."
+        )
+        if len(between := np.setdiff1d(np.arange(len(whole)), np.concatenate([kept, held]))):
+            fate = "are trained on only together with dev" if name == "dev" else "are left out"
+            notes.append(f"{len(between):,} earlier row(s) share a group or a text with those, and {fate}.")
+            splits.update({"aside": whole.take(between)} if name == "dev" else {})
+        in_held, in_kept = (problem.support(splits[part].targets) for part in (name, "train"))
+        if absent := [label for label, rows in zip(problem.names, in_held, strict=True) if not rows]:
+            reason = "With too few rows to split" if whole.times is None else "With no rows among the latest"
+            notes.append(f"{reason}, these classes stay in train and have no {name} rows: {listing(absent)}.")
+        if late := [label for label, rows in zip(problem.names, in_kept, strict=True) if not rows]:
+            notes.append(f"These classes have no rows before the {name} rows: {listing(late)}.")
+    return notes
+
+
+def _samples(split: Split, problem: Problem) -> Iterator[str]:
+    for row in dict.fromkeys((0, len(split) - 1)):
+        text = split.inputs.describe(row)
+        shown = text if len(text) <= _SAMPLE_CHARACTERS else f"{text[:_SAMPLE_CHARACTERS]}..."
+        yield f"Sample: {shown!r} -> {problem.spell(split.targets[row])!r}"
 
 
 def read_text_dataset(data: TextData) -> Dataset:
     chosen = Columns(data.text or (), data.label)
-    layout = find_layout(data, ReadOptions(data.encoding, data.header, header_names(chosen)))
-    table = layout.splits["train"]()
-    columns = training_columns(table, chosen)
-    notes = [f"Columns: text {' + '.join(map(repr, columns.text))}, label {columns.label!r}."]
-    rows = _read_rows(table, columns, columns)
-    problem = data.problem or infer_problem(rows.cells, table.source)
-    rows = _usable(rows, problem, notes)
-    labels = learn_labels(rows.cells, problem, table.source, rows.place, data.label_separator, layout.class_names)
-    splits = {"train": rows.encode(labels)}
-    keys = rows.texts.keys()
+    extras = {key: column for key in ("group", "time", "weight") if (column := getattr(data, key)) is not None}
+    notes: list[str] = []
+    known_names = header_names(chosen, Columns(tuple(extras.values())))
+    with find_layout(data, ReadOptions(data.encoding, data.header, known_names, sheet=data.sheet)) as layout:
+        table = layout.splits["train"]()
+        columns, positions = training_columns(table, chosen, extras, by_content=data.split_version > 1)
+        rows, source = read_rows(table, positions), table.source
+        cells = plain_cells(rows.cells, data.problem)
+        marks = (
+            set()
+            if data.problem == "regression" and data.no_label is None
+            else no_label_marks(cells, data.no_label, source)
+        )
+        cells = [None if marks and not isinstance(cell, list) and label_key(cell) in marks else cell for cell in cells]
+        kind = PROBLEMS[data.problem or infer_kind(cells, source)]
+        files = {"train": rows.with_cells(cells).usable(kind, notes, data.split_version == 1)}
 
-    problems = Problems()
-    for name in [name for name in ("dev", "test") if name in layout.splits]:
-        with problems.collect():
-            other = _read_rows(layout.splits[name](), columns, Columns())
-            if name == "test" and _is_unlabelled(other, labels):
-                notes.append(f"{other.table.source} has no labels, so it is not scored.")
-                continue
-            other = _usable(other, problem, notes)
-            splits[name] = other.encode(labels)
-            notes += _overlap_note(set(keys), other)
-    problems.raise_if_any()
+        def learn(*parts: Rows) -> Problem:
+            cells = [cell for part in parts for cell in part.cells]
+            return learn_problem(cells, kind.kind, source, parts[0].place, data, layout.class_names)
 
-    held_out = "dev" not in splits
-    if held_out:
-        whole = splits["train"]
-        train, dev = hold_out(keys, whole.targets, problem, data.dev_fraction, table.source)
-        splits.update(train=whole.take(train), dev=whole.take(dev))
-        notes.append(f"There is no dev file, so {len(dev):,} of the {len(whole):,} training rows are held out.")
-    return Dataset(splits["train"], splits["dev"], splits.get("test"), labels, columns, tuple(notes), held_out)
+        problem, problems = learn(files["train"]), Problems()
+        for name in [name for name in ("dev", "test") if name in layout.splits]:
+            with problems.collect():
+                other = layout.splits[name]()
+                found = read_rows(other, locate_columns(other, columns, Columns(), extras))
+                if labelled := _labelled_like(found, problem, data.no_label):
+                    files[name] = labelled.usable(kind, notes, data.split_version == 1)
+                elif name == "dev":
+                    problems.add(f"{other.source} has no labels. Add them, or remove the file.")
+                else:
+                    notes.append(f"{other.source} has no labels, so it is not scored.")
+        problems.raise_if_any()
+
+    read = [f"Read {name}: {found.table.describe()}." for name, found in files.items()]
+    if data.split_version > 1:
+        before, files = files["train"], _separated(files, notes)
+        folded = [files["dev"]] if data.fold_dev and "dev" in files and problem.names else []
+        problem = learn(files["train"], *folded) if folded or files["train"] is not before else problem
+    splits = {"train": _training_split(files["train"], problem, data)}
+    for name in [name for name in ("dev", "test") if name in files]:
+        problem = problem.meeting(files[name].cells)
+        splits[name] = _scored_split(files[name], problem, first_group=len(splits["train"]))
+
+    named = "".join(f", {key} {column!r}" for key, column in extras.items())
+    read.append(f"Columns: text {' + '.join(map(repr, columns.text))}, label {columns.label!r}{named}.")
+    read += [describe_targets(problem, splits["train"].targets), *_samples(splits["train"], problem)]
+    notes += unseen_notes(problem, splits) + _hold_out_missing(splits, problem, data, source)
+    train, dev, test, aside = splits["train"], splits["dev"], splits.get("test"), splits.get("aside")
+    return Dataset(train, dev, test, problem, columns, (), "dev" not in files, aside).with_notes(read + notes)
 
 
-def _options(source: Source, plain_lines: bool) -> ReadOptions:
+def _options(source: Source, labelled: bool) -> ReadOptions:
+    plain_lines = not labelled and len(source.trained_on.text) == 1
     return ReadOptions(source.encoding, None, header_names(source.trained_on, source.chosen), plain_lines)
 
 
 def read_texts(source: Source, block_rows: int) -> Iterator[Texts]:
-    with open_table(source.path, _options(source, plain_lines=len(source.trained_on.text) == 1)) as table:
-        text, _ = locate_columns(table, source.trained_on, source.chosen)
+    with open_table(source.path, _options(source, labelled=False)) as table:
+        positions = locate_columns(table, source.trained_on, source.chosen).without_label()
         while block := list(islice(table.rows, block_rows)):
-            yield _gather(table, block, text, None).texts
+            yield gather(table, block, positions).texts
 
 
-def read_labelled_texts(source: Source, labels: Labels) -> tuple[Split, list[str]]:
+def read_labelled_texts(source: Source, problem: Problem) -> tuple[Split, Problem, list[str]]:
     notes: list[str] = []
-    with open_table(source.path, _options(source, plain_lines=False)) as table:
-        rows = _read_rows(table, source.trained_on, source.chosen)
-    if _is_unlabelled(rows, labels):
+    with open_table(source.path, _options(source, labelled=True)) as table:
+        found = read_rows(table, locate_columns(table, source.trained_on, source.chosen))
+    rows = _labelled_like(found, problem, source.no_label)
+    if rows is None:
         raise InputError(
             f"{table.source} has no labels to score against (training had them in {source.trained_on.label!r}). "
             "Name the column with --label-column, or use cls_core.predict."
         )
-    return _usable(rows, labels.problem, notes).encode(labels), notes
+    rows = rows.usable(type(problem), notes)
+    problem = problem.meeting(rows.cells)
+    split = _scored_split(rows, problem)
+    return split, problem, notes + unseen_notes(problem, {"scored": split})

@@ -28,8 +28,17 @@ def clean_text(cell: Any) -> str:
 
 @dataclass(frozen=True)
 class Texts:
+    """Cleaned texts, by column."""
+
     # One list of texts, or two for pairs.
     columns: tuple[list[str], ...]
+
+    @classmethod
+    def of(cls, columns: Sequence[list[str]]) -> "Texts":
+        """Two columns are a pair. More are joined into one text."""
+        if len(columns) <= 2:
+            return cls(tuple(columns))
+        return cls((["\n".join(filter(None, row)) for row in zip(*columns, strict=True)],))
 
     def __len__(self) -> int:
         return len(self.columns[0])
@@ -43,13 +52,13 @@ class Texts:
         return content.hexdigest()[:16]
 
     def take(self, indices: Sequence[int] | np.ndarray) -> "Texts":
-        return Texts(tuple([column[index] for index in indices] for column in self.columns))
+        return Texts(tuple([column[index] for index in np.asarray(indices).tolist()] for column in self.columns))
 
     def joined(self, other: "Texts") -> "Texts":
         return Texts(tuple(ours + theirs for ours, theirs in zip(self.columns, other.columns, strict=True)))
 
     def is_blank(self, index: int) -> bool:
-        return not all(column[index] for column in self.columns)
+        return not any(column[index] for column in self.columns)
 
     def describe(self, index: int) -> str:
         return " ‖ ".join(column[index] for column in self.columns)
@@ -68,12 +77,14 @@ def texts_from_values(values: Any, width: int) -> Texts:
     columns: tuple[list[str], ...] = tuple([] for _ in range(width))
     for index, value in enumerate(values):
         cells = value if isinstance(value, list | tuple | np.ndarray) else [value]
+        if width > 2 and len(cells) == 1:
+            cells = [*cells, *[""] * (width - 1)]
         if len(cells) != width:
-            wanted = "one text" if width == 1 else "a pair of texts (on the command line, --text twice)"
+            wanted = "a pair of texts (on the command line, --text twice)" if width == 2 else "one text"
             raise InputError(f"Input {index} has {len(cells)} text(s), and this model takes {wanted}.")
         try:
             for column, cell in zip(columns, cells, strict=True):
                 column.append(clean_text(cell))
         except ValueError as error:
             raise InputError(f"Input {index}: {error}.") from None
-    return Texts(columns)
+    return Texts.of(columns)

@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, processors
 from torch import Tensor, nn
 
 from cls_core.config.schema import TextConfig
 from cls_core.data.texts import Texts
-from cls_core.models.folder import Description, load_network, read_description
+from cls_core.models.folder import load_network
 from cls_core.models.predictor import Predictor
 from cls_core.runtime.errors import InputError, WorkFailed, first_line
 from cls_core.runtime.files import json_bytes
-from cls_core.tasks.text.encoding import Template
-from cls_core.tasks.text.model import TextClassifier, make_cutter
+from cls_core.tasks.saved_model import Description, read_description
+from cls_core.tasks.text.model import TextClassifier, make_cutter, make_template
 
 _ENCODING_FIELDS = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
 _TOLERANCE = 1e-3
@@ -29,7 +29,7 @@ class _PaddedClassifier(nn.Module):
     def __init__(self, network: TextClassifier, description: Description) -> None:
         super().__init__()
         self.network, self.description = network, description
-        self.template = Template.of(network.backbone.tokenizer, len(description.columns.text))
+        self.template = make_template(network.config, network.backbone, 1 + description.columns.is_pair)
         self.cutter = make_cutter(network.config, network.backbone, self.template)
 
     def _sources(self, lengths: Tensor, width: int) -> tuple[Tensor, Tensor]:
@@ -48,7 +48,7 @@ class _PaddedClassifier(nn.Module):
         return steps + shift, (size + overhead) * (chunks < count)
 
     def _pooled(self, ids: Tensor, mask: Tensor, types: Tensor | None) -> Tensor:
-        return self.network.pooling(self.network.token_states(types, input_ids=ids, attention_mask=mask), mask > 0)
+        return self.network.pooling(torch.cat(self.network.padded_states(ids, mask, types), dim=-1), mask > 0)
 
     def _features(self, ids: Tensor, mask: Tensor, types: Tensor | None) -> Tensor:
         if self.cutter.truncation in ("head", "tail"):
@@ -64,11 +64,21 @@ class _PaddedClassifier(nn.Module):
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None) -> Tensor:
         logits = self.network.head(self._features(input_ids, attention_mask, token_type_ids))
-        labels = self.description.labels
-        if labels.problem == "regression":
-            return logits * labels.scale + labels.mean
-        scaled = logits / self.description.calibration.temperature
-        return scaled.sigmoid() if labels.problem == "multi_label" else scaled.softmax(dim=1)
+        return self.description.problem.scores(logits, self.description.calibration)
+
+
+def _with_prefix(model: _PaddedClassifier) -> processors.PostProcessor:
+    """Adds the prefix with the special tokens, so that whoever runs the export need not know of it."""
+    network, layouts, specials = model.network, [], []
+    for columns in (1, 2):
+        template, pieces = make_template(network.config, network.backbone, columns), []
+        for gap, (ids, types) in enumerate(zip(template.specials, template.special_types, strict=True)):
+            for token, kind in zip(ids.tolist(), types.tolist(), strict=True):
+                specials.append((f"special{token}", token))
+                pieces.append(f"special{token}:{kind}")
+            pieces += [f"${'AB'[gap]}:{template.text_types[gap]}"] if gap < columns else []
+        layouts.append(" ".join(pieces))
+    return processors.TemplateProcessing(layouts[0], layouts[1], special_tokens=list(dict.fromkeys(specials)))
 
 
 def _tokenizer(model: _PaddedClassifier) -> Tokenizer:
@@ -76,6 +86,8 @@ def _tokenizer(model: _PaddedClassifier) -> Tokenizer:
     tokenizer = Tokenizer.from_str(source.backend_tokenizer.to_str())
     tokenizer.enable_padding(pad_id=source.pad_token_id, pad_token=source.pad_token)
     tokenizer.no_truncation()
+    if model.network.backbone.prefix(model.network.config.model):
+        tokenizer.post_processor = _with_prefix(model)
     if cutter.truncation in ("head", "tail"):
         direction = "right" if cutter.truncation == "head" else "left"
         tokenizer.enable_truncation(cutter.room + model.template.overhead, direction=direction)
@@ -102,19 +114,20 @@ def _verify(folder: Path, out: Path, tokenizer: Tokenizer, texts: Texts, names: 
     predictor = Predictor(folder, device="cpu", precision="fp32")
     for part in (texts, texts.take([0])):
         (scores,) = session.run(None, _feed(tokenizer, part, names))
-        error = np.abs(scores - predictor.outputs(predictor.logits(part))).max() / predictor.labels.scale
+        # A regression's error counts in standard deviations of its targets.
+        error = np.abs(scores - predictor.scores(part)).max() / getattr(predictor.problem, "scale", 1)
         if not error <= _TOLERANCE:
             raise WorkFailed(f"The ONNX graph of {folder} is off by {error:.2g}, so it was not kept.")
 
 
 def write_onnx(folder: Path, out: Path) -> None:
     description = read_description(folder)
-    config, columns = description.config, len(description.columns.text)
+    config, columns = description.config, 1 + description.columns.is_pair
     if not isinstance(config, TextConfig):
         raise InputError(f"{folder} holds a {config.task} model, and only text models export. Use cls_core.predict.")
     if columns == 2 and config.data.truncation not in ("head", "tail"):
         raise InputError(f"{folder}: a pair model exports only with data.truncation head or tail. Retrain it so.")
-    network = load_network(folder, config.replace({"train.fast": False}), description.labels)
+    network = load_network(folder, description, {"train.fast": False})
     assert isinstance(network, TextClassifier)
     model = _PaddedClassifier(network, description).eval()
     tokenizer, room = _tokenizer(model), model.cutter.room
@@ -137,6 +150,6 @@ def write_onnx(folder: Path, out: Path) -> None:
     program.save(out / "model.onnx")
     _verify(folder, out, tokenizer, _sample([1, room // 2, room + 3], columns), names)
     tokenizer.save(str(out / "tokenizer.json"))
-    labels = {"problem": description.labels.problem, "labels": description.labels.names}
-    threshold = {"threshold": description.calibration.threshold} if labels["problem"] == "multi_label" else {}
+    labels = {"problem": description.problem.kind, "labels": description.problem.names}
+    threshold = {"threshold": description.calibration.threshold} if description.problem.takes_several else {}
     (out / "labels.json").write_bytes(json_bytes({**labels, **threshold}))

@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from cls_core.config.schema import Column
+from cls_core.config.sections import Column
 from cls_core.data.dataset import Columns, Inputs, Split
-from cls_core.models.folder import load_network, read_description
-from cls_core.runtime.device import Runtime, keep_freed_memory
+from cls_core.data.reading import Source
+from cls_core.models.folder import load_network
+from cls_core.runtime.device import Runtime
 from cls_core.runtime.errors import InputError
-from cls_core.scoring import metrics
-from cls_core.scoring.decisions import decide, judge, probabilities
-from cls_core.tasks.interface import Source, task_for
+from cls_core.scoring.problem import Outcomes, Problem
+from cls_core.tasks.catalogue import task_for
+from cls_core.tasks.saved_model import read_description
 from cls_core.training.inference import BLOCK_ROWS, infer
 
 Prediction = dict[str, Any]
@@ -22,24 +23,32 @@ Prediction = dict[str, Any]
 
 @dataclass(frozen=True)
 class Scores:
+    """How a model did on some labelled rows."""
+
     rows: int
     metrics: dict[str, float]
     per_class: list[dict[str, Any]]
     confusions: list[dict[str, Any]]
     notes: Sequence[str] = ()
 
+    @classmethod
+    def of(cls, outcomes: Outcomes, targets: np.ndarray, problem: Problem) -> "Scores":
+        tables = problem.per_class(outcomes.predicted, targets), problem.confusions(outcomes.predicted, targets)
+        return cls(len(targets), problem.score(outcomes, targets), *tables)
+
 
 class Predictor:
+    """What `cls_core.load` returns."""
+
     def __init__(self, folder: Path, *, device: str = "auto", precision: str = "auto") -> None:
-        keep_freed_memory()
         description = read_description(folder)
-        self.config, self.labels = description.config, description.labels
+        self.config, self.problem = description.config, description.problem
         self.columns, self.calibration = description.columns, description.calibration
         self.runtime = Runtime.choose(device, precision)
-        if precision == "auto" and self.runtime.precision != self.config.train.precision:
+        if precision == "auto" and self.runtime.precision != description.exact_config.train.precision:
             self.runtime = replace(self.runtime, precision="fp32")
         self.task = task_for(self.config)
-        self.network = load_network(folder, self.config, self.labels)
+        self.network = load_network(folder, description)
         self.network.cast_for_inference(self.runtime.dtype)
         self.network.to(self.runtime.device).eval()
 
@@ -69,45 +78,35 @@ class Predictor:
         encoding: str | None = None,
     ) -> Scores:
         source = Source(path, self.columns, Columns(tuple(text_columns), label_column), encoding)
-        split, notes = self.task.read_labelled(self.network, source, self.labels)
-        return replace(self.score(split), notes=notes)
+        source = replace(source, no_label=getattr(self.config.data, "no_label", None))
+        split, problem, notes = self.task.read_labelled(self.network, source, self.problem)
+        return replace(Scores.of(self.outcomes(split), split.targets, problem), notes=notes)
 
-    def score(self, split: Split, logits: np.ndarray | None = None) -> Scores:
-        logits = self.logits(split.inputs) if logits is None else logits
-        outcomes = judge(logits, split.targets, self.labels, self.calibration)
-        return Scores(
-            len(split),
-            metrics.score(outcomes, split.targets, self.labels),
-            metrics.per_class(outcomes.predicted, split.targets, self.labels),
-            metrics.confusions(outcomes.predicted, split.targets, self.labels),
-        )
+    def outcomes(self, split: Split) -> Outcomes:
+        return self.problem.judge(self.logits(split.inputs), split.targets, self.calibration)
 
     def logits(self, inputs: Inputs) -> np.ndarray:
         return infer(self.network, self.network.encode(inputs), self.runtime)
 
-    def outputs(self, logits: np.ndarray) -> np.ndarray:
+    def scores(self, inputs: Inputs) -> np.ndarray:
         """Calibrated probabilities, or one column of regression values."""
-        if self.labels.problem == "regression":
-            return decide(logits, self.labels, self.calibration)[:, None]
-        return probabilities(logits, self.labels, self.calibration.temperature)
+        return self.problem.scores(self.logits(inputs).astype(float), self.calibration)
 
     def _predictions(self, inputs: Inputs, top_k: int | None) -> list[Prediction]:
-        if top_k is not None and (self.labels.problem == "regression" or top_k < 1):
+        problem = self.problem
+        if top_k is not None and (not problem.names or top_k < 1):
             raise InputError("The top k labels need a model that predicts labels, and a k from 1 up.")
         empty = {"label": None, "score": None, **({"top": None} if top_k else {})}
         predictions = [{**inputs.identify(row), **empty} for row in range(len(inputs))]
         filled = [row for row in range(len(inputs)) if not inputs.is_blank(row)]
         for start in range(0, len(filled), BLOCK_ROWS):
             rows = filled[start : start + BLOCK_ROWS]
-            logits = self.logits(inputs.take(rows))
-            decisions = decide(logits, self.labels, self.calibration)
-            for row, decision, chance in zip(rows, decisions, self.outputs(logits), strict=True):
-                predictions[row]["label"] = self.labels.spell(decision)
-                if self.labels.problem != "regression":
-                    predictions[row]["score"] = chance[decision].round(6).tolist()
+            scores = self.scores(inputs.take(rows))
+            for row, decision, chances in zip(rows, problem.decide(scores, self.calibration), scores, strict=True):
+                predictions[row].update(label=problem.spell(decision), score=problem.confidence(chances, decision))
                 if top_k:
                     predictions[row]["top"] = [
-                        {"label": self.labels.names[index], "score": round(float(chance[index]), 6)}
-                        for index in np.argsort(-chance, kind="stable")[:top_k]
+                        {"label": problem.names[index], "score": round(float(chances[index]), 6)}
+                        for index in np.argsort(-chances, kind="stable")[:top_k]
                     ]
         return predictions

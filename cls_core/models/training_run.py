@@ -13,13 +13,14 @@ from filelock import FileLock, Timeout
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from cls_core.config.files import parse_config
+from cls_core.config.fields import Role
 from cls_core.config.schema import DATA_PATH_KEYS, RunConfig
 from cls_core.data.dataset import Dataset
-from cls_core.models import folder as model_folder
+from cls_core.models.folder import model_files, write_metrics
 from cls_core.models.predictor import Predictor
 from cls_core.runtime.errors import InputError, WorkFailed, first_line, listing
 from cls_core.runtime.files import PARTIAL_SUFFIX, json_bytes, replacing, write_file
+from cls_core.tasks.saved_model import is_model_folder, read_description, read_metrics
 from cls_core.training.loop import Trainer
 from cls_core.training.memory import ShrinkingRun
 from cls_core.training.record import Evaluation
@@ -33,6 +34,8 @@ _WORK_PER_CHECKPOINT = 10
 
 @dataclass(frozen=True)
 class Trained:
+    """What `train` returns."""
+
     folder: Path
     config: RunConfig
     # The content of metrics.json.
@@ -75,7 +78,7 @@ def _claim(out: Path, request: dict[str, Any]) -> Iterator[None]:
         write_file(out / _REQUEST, json_bytes(request))
         yield
     except BaseException:
-        if not (out / _CHECKPOINT).exists() and not model_folder.is_complete(out):
+        if not (out / _CHECKPOINT).exists() and not is_model_folder(out):
             # Nothing here is worth keeping, so the folder stays free for a corrected command.
             (out / _REQUEST).unlink(missing_ok=True)
         raise
@@ -97,8 +100,7 @@ def _start_or_resume(config: RunConfig, dataset: Dataset, path: Path, console: C
     if not path.exists():
         return ShrinkingRun(config, dataset)
     saved = torch.load(path, map_location="cpu", weights_only=True)
-    paths = {key: value for key, value in config.flat().items() if key in DATA_PATH_KEYS}
-    run = ShrinkingRun(parse_config({**saved["config"], **paths}), dataset)
+    run = ShrinkingRun(config.replace({key: saved["config"][key] for key in config.keys_with(Role.RESOLVED)}), dataset)
     run.trainer.load_state_dict(saved["trainer"])
     console.print(f"Resuming from step {run.trainer.step:,}.")
     return run
@@ -106,10 +108,11 @@ def _start_or_resume(config: RunConfig, dataset: Dataset, path: Path, console: C
 
 def _describe(evaluation: Evaluation, trainer: Trainer) -> str:
     line = f"epoch {evaluation.epoch:.3g}, step {evaluation.step:,}: train loss {evaluation.train_loss:.4f}"
-    if trainer.config.data.fold_dev:
+    line = line if trainer.config.takes_steps else "head fitted"
+    if not trainer.has_dev:
         return line
-    best = " (best)" if trainer.best is evaluation else ""
-    return f"{line}, dev {trainer.metric} {evaluation.metrics[trainer.metric]:.4f}{best}"
+    best = " (best)" if trainer.best is evaluation and not trainer.config.has_kernel_head else ""
+    return f"{line}, dev {trainer.goal.metric} {evaluation.metrics[trainer.goal.metric]:.4f}{best}"
 
 
 def _fit(config: RunConfig, dataset: Dataset, checkpoint: Path) -> Trainer:
@@ -135,13 +138,14 @@ def _fit(config: RunConfig, dataset: Dataset, checkpoint: Path) -> Trainer:
 def run_training(config: RunConfig, dataset: Dataset, out: Path) -> Trained:
     """Asked again for a training that `out` already holds, it returns that one."""
     with _claim(out, _request(config, dataset)):
-        if not model_folder.is_complete(out):
-            for name, content in model_folder.model_files(_fit(config, dataset, out / _CHECKPOINT)).items():
+        if not is_model_folder(out):
+            for name, content in model_files(_fit(config, dataset, out / _CHECKPOINT), config).items():
                 write_file(out / name, content)
         (out / _CHECKPOINT).unlink(missing_ok=True)
-        metrics = model_folder.read_metrics(out)
+        metrics = read_metrics(out)
         if dataset.test and "test" not in metrics:
             # Scored through the saved folder, so the figure is the one that `evaluate` gives.
-            metrics["test"] = Predictor(out, device=config.train.device).score(dataset.test).metrics
-            model_folder.write_metrics(out, metrics)
-    return Trained(out, model_folder.read_description(out).config, metrics)
+            outcomes = Predictor(out, device=config.train.device).outcomes(dataset.test)
+            metrics["test"] = dataset.problem.score(outcomes, dataset.test.targets)
+            write_metrics(out, metrics)
+    return Trained(out, read_description(out).config, metrics)

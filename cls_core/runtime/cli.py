@@ -10,7 +10,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import NoReturn
 
-from cls_core.runtime.errors import InputError, WorkFailed
+from cls_core.runtime.allocator import keep_freed_memory
+from cls_core.runtime.errors import InputError, WorkFailed, printable
 
 
 class Terminated(KeyboardInterrupt):
@@ -23,7 +24,7 @@ def interruption(signal_number: int) -> KeyboardInterrupt:
 
 def say(message: str) -> None:
     """Progress and notes go to standard error, which leaves standard output to the results."""
-    print(message, file=sys.stderr, flush=True)
+    print(printable(message), file=sys.stderr, flush=True)
 
 
 def positive_int(text: str) -> int:
@@ -63,6 +64,7 @@ def run_command(parser: argparse.ArgumentParser, work: Callable[[argparse.Namesp
         sys.stdout.reconfigure(errors="backslashreplace")  # a label need not fit the terminal's encoding
     signal.signal(signal.SIGINT, interrupt)
     signal.signal(signal.SIGTERM, interrupt)
+    keep_freed_memory()
     try:
         work(arguments)
         sys.stdout.flush()
@@ -70,8 +72,10 @@ def run_command(parser: argparse.ArgumentParser, work: Callable[[argparse.Namesp
         say(f"error: {error}")
         sys.exit(2)
     except BrokenPipeError:
-        # The reader (`| head`) has all that it wants; keep Python's last flush quiet too.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        # The reader (`| head`) has left before the end. Exit as other programs do, and keep the last flush quiet.
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        sys.exit(141)
     except (WorkFailed, OSError) as error:
         say(f"failed: {error}")
         sys.exit(1)

@@ -1,11 +1,8 @@
 """Where and in what precision a model runs."""
 
-import ctypes
-import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
 
 import torch
 
@@ -35,6 +32,8 @@ def native_precision(device: torch.device) -> str:
 
 @dataclass(frozen=True)
 class Runtime:
+    """The device, precision and threads that this machine makes of a request."""
+
     device: torch.device
     precision: str
     threads: int
@@ -57,17 +56,21 @@ class Runtime:
 
     @contextmanager
     def active(self) -> Iterator[None]:
+        """Use these threads. Afterwards the caller has its own thread count and random state back."""
         previous = torch.get_num_threads()
         torch.set_num_threads(self.threads)
+        on_cpu = self.device.type == "cpu"
         try:
-            yield
+            with torch.random.fork_rng([] if on_cpu else [self.device], device_type=self.device.type):
+                yield
         finally:
             torch.set_num_threads(previous)
 
     def seed(self, seed: int) -> None:
         torch.default_generator.manual_seed(seed)
         if self.device.type == "cuda":
-            torch.cuda.manual_seed_all(seed)
+            with torch.cuda.device(self.device):
+                torch.cuda.manual_seed(seed)
         elif self.device.type == "mps":
             torch.mps.manual_seed(seed)
 
@@ -76,13 +79,3 @@ def is_out_of_memory(error: BaseException) -> bool:
     messages = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc")
     is_allocation = isinstance(error, RuntimeError) and any(text in str(error) for text in messages)
     return is_allocation or isinstance(error, MemoryError | torch.OutOfMemoryError)
-
-
-@cache
-def keep_freed_memory() -> None:
-    """By default glibc hands large freed blocks back to the kernel, and every step faults them in again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(mmap_threshold, 32 * 2**20)
-        mallopt(trim_threshold, 2**30)

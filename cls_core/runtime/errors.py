@@ -1,15 +1,26 @@
 """The errors that users are meant to see, and helpers for wording them."""
 
 import difflib
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+
+# Control characters other than tab and line feed, and the marks that reverse the direction of text.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+# Below this similarity a suggestion is more often another word than the one that was meant.
+_SUGGESTION_CUTOFF = 0.75
+
+
+def printable(text: str) -> str:
+    """Users' text with its control characters spelt out, so that it cannot command a terminal."""
+    return _UNPRINTABLE.sub(lambda found: repr(found[0])[1:-1], text)
 
 
 class InputError(Exception):
     """Something the user can mend. Each problem names its place and its remedy."""
 
     def __init__(self, *problems: str) -> None:
-        super().__init__(*dict.fromkeys(problems))
+        super().__init__(*dict.fromkeys(map(printable, problems)))
 
     def __str__(self) -> str:
         if len(self.args) == 1:
@@ -50,14 +61,15 @@ class Problems:
             raise InputError(*self.found)
 
 
-def suggestion(word: str, valid: Iterable[str]) -> str:
-    nearest = difflib.get_close_matches(word, list(valid), n=1, cutoff=0.5)
+def suggestion(word: str, valid: Iterable[str], cutoff: float = _SUGGESTION_CUTOFF) -> str:
+    """A sentence that offers the valid word which `word` looks like a slip for, or nothing."""
+    nearest = difflib.get_close_matches(word, list(valid), n=1, cutoff=cutoff)
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
 def listing(items: Sequence[object], most: int = 8) -> str:
     shown = ", ".join(str(item) for item in items[:most])
-    return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
+    return printable(shown if len(items) <= most else f"{shown} and {len(items) - most:,} more")
 
 
 def first_line(error: BaseException) -> str:

@@ -24,8 +24,11 @@ def remove(path: Path) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a path to build a file or folder at; it takes `path`'s place only if the block ends well."""
+def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
+    """Yield a path to build a file or folder at; it takes `path`'s place only if the block ends well.
+
+    If `durable`, it is on the disk by then, and so survives a power cut too.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     draft, old = _partial(path), _partial(path, ".old")
     remove(draft)
@@ -33,7 +36,7 @@ def replacing(path: Path) -> Iterator[Path]:
     try:
         yield draft
         for file in [draft, *draft.rglob("*")]:
-            if file.is_file():
+            if durable and file.is_file():
                 with file.open("rb+") as handle:
                     os.fsync(handle.fileno())
         if draft.is_dir() and path.is_dir():
@@ -49,7 +52,8 @@ def write_file(path: Path, content: bytes) -> None:
         draft.write_bytes(content)
 
 
-def write_folder(folder: Path, files: Mapping[str, bytes]) -> None:
+def write_folder(folder: Path, files: Mapping[str, Any]) -> None:
+    """`files` holds bytes, or anything with a buffer, by relative name."""
     with replacing(folder) as draft:
         for name, content in files.items():
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
@@ -66,6 +70,13 @@ def link_or_copy(source: str | Path, target: str | Path) -> None:
         os.link(source, target)
     except OSError:
         shutil.copyfile(source, target)
+
+
+def moved(path: str, old_folder: str | Path, new_folder: Path) -> str:
+    """Where a path inside `old_folder` is after that folder was moved or copied. Other paths stay."""
+    if Path(path).is_relative_to(old_folder) and (found := new_folder / Path(path).relative_to(old_folder)).exists():
+        return str(found)
+    return path
 
 
 def json_bytes(value: Any) -> bytes:

@@ -44,6 +44,8 @@ class _Mask(torch.autograd.Function):
 
 
 class CheapDropout(nn.Dropout):
+    """A stand-in for torch's module that uses `cheap_dropout`."""
+
     def forward(self, input: Tensor) -> Tensor:
         return cheap_dropout(input, self.p) if self.training and self.p else input
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -14,9 +15,9 @@ from torch import Tensor, nn
 
 from cls_core.config.schema import RunConfig
 from cls_core.data.dataset import Columns, Dataset, Inputs, Split
-from cls_core.runtime.errors import Problems
-from cls_core.scoring.metrics import choose_metric
-from cls_core.scoring.problem import Labels
+from cls_core.data.reading import Source
+from cls_core.scoring.problem import Problem
+from cls_core.tasks.heads import Head, KernelHead
 
 Batch = Mapping[str, Tensor]
 ConfigT = TypeVar("ConfigT", bound=RunConfig)
@@ -32,28 +33,15 @@ class Examples(Protocol):
     def batch(self, indices: np.ndarray) -> Batch: ...
 
 
-class Head(nn.Linear):
-    """A linear map of centred features. Uncentred, a large common offset would turn dropout into loud noise."""
-
-    centre: Tensor
-
-    def __init__(self, features: int, outputs: int, dropout: float = 0.0) -> None:
-        super().__init__(features, outputs)
-        nn.init.normal_(self.weight, std=0.02)
-        nn.init.zeros_(self.bias)
-        self.register_buffer("centre", torch.zeros(features))
-        self.dropout = nn.Dropout(dropout)
-
-    def forward(self, input: Tensor) -> Tensor:
-        # bf16 logits would tie, and round a regression to two digits.
-        with torch.autocast(input.device.type, enabled=False):
-            return super().forward(self.dropout(input.float() - self.centre))
-
-
 class Network(nn.Module, ABC):
-    """Maps a batch to one row of logits per example, through a linear `head`."""
+    """Maps a batch to one row of logits per example, through its `head`."""
 
-    head: Head
+    # Linear while there are steps to take, since a kernel head is fitted and not trained.
+    head: Head | KernelHead
+    # How many vectors lie side by side in the features.
+    feature_parts = 1
+    # The width of `frozen_states`, or 0 where there are none to keep.
+    frozen_width = 0
 
     @abstractmethod
     def encode(self, inputs: Any) -> Examples: ...
@@ -62,13 +50,29 @@ class Network(nn.Module, ABC):
     def features(self, batch: Batch) -> Tensor:
         """The head's input."""
 
+    def logits(self, features: Tensor, batch: Batch) -> Tensor:
+        return self.head(features)
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self.logits(self.features(batch), batch)
+
+    def frozen_states(self, batch: Batch) -> list[Tensor]:
+        """For each example, the output of the layers that never change.
+
+        Put end to end under the key `frozen_states` of a later batch, they spare it those layers.
+        """
+        return []
+
+    def freeze(self) -> None:
+        """Take the gradients from the weights that the config leaves alone."""
+
     @abstractmethod
     def parameters_by_depth(self) -> list[list[nn.Parameter]]:
         """The embeddings, each layer from the bottom up, and last the head."""
 
     @abstractmethod
-    def attack_target(self, batch: Batch) -> tuple[nn.Parameter, Tensor | slice]:
-        """The table that adversarial training moves, and the rows of it that this batch reads."""
+    def attack_target(self, batch: Batch) -> AbstractContextManager[tuple[nn.Parameter, Tensor | slice]]:
+        """While it is open: the table that adversarial training moves, and the rows of it that this batch reads."""
 
     @abstractmethod
     def support_files(self) -> dict[str, bytes]:
@@ -84,27 +88,39 @@ class Network(nn.Module, ABC):
 
 @dataclass(frozen=True)
 class Setup:
+    """A new network, with the data encoded for it."""
+
     network: Network
-    train: Examples
-    dev: Examples
-    # Equal for setups whose untrained features are equal; None where the seed decides them.
-    features_key: Hashable | None = None
+    # The dataset's known rows, then any rows that the task adds, such as class names.
+    rows: Split
+    examples: Examples
+    # The added rows that this config trains on.
+    added_rows: np.ndarray = field(default_factory=lambda: np.empty(0, int))
+    # Equal for setups whose untrained features, or whose frozen states, are equal. None where the seed decides them.
+    features_key: str | None = None
+    states_key: str | None = None
+    # Whether the head should first be fitted on frozen features.
+    wants_probe: bool = False
 
 
 @dataclass(frozen=True)
-class Source:
-    """A file or folder to predict on or score, and how to read it."""
+class Cost:
+    """What a config takes, roughly. Work counts multiplications."""
 
-    path: str | Path
-    trained_on: Columns
-    chosen: Columns
-    encoding: str | None = None
+    parameters: int
+    trained_parameters: int
+    # To predict one row.
+    work_per_row: float
+    # To train, for each row of the training data.
+    training_work_per_row: float
 
 
 NetworkT = TypeVar("NetworkT", bound=Network)
 
 
 class Task(ABC, Generic[ConfigT, NetworkT]):
+    """One kind of input, with its reader and its network."""
+
     @abstractmethod
     def read_dataset(self, config: ConfigT) -> Dataset: ...
 
@@ -117,10 +133,13 @@ class Task(ABC, Generic[ConfigT, NetworkT]):
         return config
 
     @abstractmethod
+    def cost(self, config: ConfigT, dataset: Dataset) -> Cost: ...
+
+    @abstractmethod
     def build(self, config: ConfigT, dataset: Dataset) -> Setup: ...
 
     @abstractmethod
-    def restore(self, config: ConfigT, labels: Labels, folder: Path) -> NetworkT:
+    def restore(self, config: ConfigT, problem: Problem, folder: Path) -> NetworkT:
         """A saved network, ready to take its weights."""
 
     @abstractmethod
@@ -128,43 +147,24 @@ class Task(ABC, Generic[ConfigT, NetworkT]):
         """Every row of a file, in order, a block at a time."""
 
     @abstractmethod
-    def read_labelled(self, network: NetworkT, source: Source, labels: Labels) -> tuple[Split, list[str]]:
-        """The rows of a file that can be scored, and notes on the others."""
+    def read_labelled(self, network: NetworkT, source: Source, problem: Problem) -> tuple[Split, Problem, list[str]]:
+        """The rows of a file that can be scored, the problem with their unseen labels, and notes."""
 
     @abstractmethod
     def as_inputs(self, network: NetworkT, values: Any, columns: Columns) -> Inputs:
         """The argument of `Predictor.predict`."""
 
 
-def task_for(config: RunConfig) -> Task[Any, Any]:
-    if config.task == "graph":
-        from cls_core.tasks.graph.task import GraphTask
-
-        return GraphTask()
-    from cls_core.tasks.text.task import TextTask
-
-    return TextTask()
-
-
-def read_dataset(config: RunConfig) -> Dataset:
-    return task_for(config).read_dataset(config)
-
-
-def prepare_dataset(dataset: Dataset, configs: Sequence[RunConfig]) -> Dataset:
-    """Every check that needs both the data and the configs. Training can start after it."""
-    problems = Problems()
-    problem = dataset.labels.problem
-    for config in configs:
-        with problems.collect():
-            choose_metric(config.train.metric, problem)
-        if config.train.class_weights != "none" and problem == "regression":
-            problems.add("train.class_weights has no meaning for regression. Remove it.")
-        if config.train.threshold is not None and problem != "multi_label":
-            problems.add(f"train.threshold is for multi-label data, and this is {problem}. Remove it.")
-    with problems.collect():
-        dataset = task_for(configs[0]).prepare(dataset, configs)
-    problems.raise_if_any()
-    return dataset
+def passes(config: RunConfig, rows: int) -> float:
+    """How often training takes each row forward and back."""
+    train, attack = config.train, config.adversarial
+    epochs = (
+        train.max_steps * min(1, (train.batch_size or rows) * train.grad_accum / rows)
+        if train.max_steps
+        else train.epochs
+    )
+    further = {"none": 0, "fgm": 1, "pgd": attack.steps}[attack.method]
+    return min(epochs, train.stop_epoch or epochs) * (1 + attack.prob * further)
 
 
 def to_device(batch: Batch, device: torch.device) -> Batch:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from cls_core.config.schema import Adversarial
+from cls_core.config.sections import Adversarial
 
 
 def _unit(gradient: Tensor) -> Tensor:
@@ -34,8 +34,7 @@ class Passes:
         loss = self.clean()
         gradient = table.grad
         if gradient is None:
-            table.grad = accumulated
-            return loss
+            raise RuntimeError("The loss does not depend on the attacked table, so the attack would do nothing.")
         direction = _unit(gradient[rows])
         table.grad = gradient if accumulated is None else accumulated.add_(gradient)
 

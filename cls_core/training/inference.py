@@ -1,11 +1,13 @@
 """Runs a network over many examples. Dev scoring, `evaluate` and `predict` all batch this way, so they agree."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from typing import TypeVar
 
 import numpy as np
 import torch
 
-from cls_core.runtime.device import Runtime
+from cls_core.runtime.device import Runtime, is_out_of_memory
+from cls_core.runtime.errors import OutOfMemory, first_line
 from cls_core.tasks.interface import Batch, Examples, Network, to_device
 
 # Rows sorted by length together, and so the rows that `predict` holds in memory.
@@ -13,14 +15,38 @@ BLOCK_ROWS = 4096
 # On a CPU, batches that fit its cache are fastest.
 _BATCH_TOKENS = {"cpu": 1024, "cuda": 16_384, "mps": 8192}
 
+Output = TypeVar("Output")
 
-def _like_sized(sizes: np.ndarray, budget: int) -> Iterator[np.ndarray]:
-    for block_start in range(0, len(sizes), BLOCK_ROWS):
-        order = block_start + np.argsort(-sizes[block_start : block_start + BLOCK_ROWS], kind="stable")
-        while len(order):
-            count = max(1, budget // int(sizes[order[0]]))
-            yield order[:count]
-            order = order[count:]
+
+def run_batches(
+    network: Network, examples: Examples, runtime: Runtime, rows: np.ndarray, output: Callable[[Batch], Output]
+) -> list[tuple[np.ndarray, Output]]:
+    """For batches of like-sized rows: their positions in `rows`, and their output.
+
+    When memory runs out these batches shrink, which says nothing about the batches of a training step.
+    """
+    sizes, budget, found = examples.sizes[rows], _BATCH_TOKENS[runtime.device.type], []
+    network.eval()
+    with torch.no_grad(), runtime.autocast():
+        for block_start in range(0, len(rows), BLOCK_ROWS):
+            waiting = block_start + np.argsort(-sizes[block_start : block_start + BLOCK_ROWS], kind="stable")
+            while len(waiting):
+                group = waiting[: max(1, budget // int(sizes[waiting[0]]))]
+                try:
+                    found.append((group, output(to_device(examples.batch(rows[group]), runtime.device))))
+                    waiting = waiting[len(group) :]
+                    continue
+                except (RuntimeError, MemoryError) as error:
+                    if not is_out_of_memory(error):
+                        raise
+                    if len(group) == 1:
+                        raise OutOfMemory(
+                            f"Out of memory while scoring one example ({first_line(error)}). "
+                            "Use a smaller model or input."
+                        ) from None
+                budget = len(group) // 2 * int(sizes[group[0]])
+                torch.cuda.empty_cache()
+    return found
 
 
 def infer(
@@ -32,8 +58,5 @@ def infer(
 ) -> np.ndarray:
     """The logits (or another `output`) of the given rows, in their order."""
     rows = np.arange(len(examples.sizes)) if rows is None else rows
-    groups = list(_like_sized(examples.sizes[rows], _BATCH_TOKENS[runtime.device.type]))
-    network.eval()
-    with torch.no_grad(), runtime.autocast():
-        parts = [(output or network)(to_device(examples.batch(rows[group]), runtime.device)) for group in groups]
+    groups, parts = zip(*run_batches(network, examples, runtime, rows, output or network), strict=True)
     return torch.cat(parts).float().cpu().numpy()[np.argsort(np.concatenate(groups))]

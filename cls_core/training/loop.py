@@ -2,8 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable
-from dataclasses import asdict
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
@@ -11,19 +11,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cls_core.config.schema import RunConfig
+from cls_core.config.schema import Resolved, RunConfig
 from cls_core.data.dataset import Dataset
-from cls_core.runtime.device import Runtime, keep_freed_memory
+from cls_core.runtime.device import Runtime
 from cls_core.runtime.errors import Diverged
-from cls_core.scoring.decisions import Calibration, calibrate, judge
-from cls_core.scoring.metrics import Outcomes, choose_metric, score
-from cls_core.tasks.interface import Batch, task_for, to_device
+from cls_core.scoring.problem import UNCALIBRATED, Calibration, Outcomes
+from cls_core.tasks.catalogue import task_for
+from cls_core.tasks.interface import Batch, to_device
 from cls_core.training.adversarial import Passes
+from cls_core.training.frozen import Cache, WatchedExamples, with_frozen_states
+from cls_core.training.head_fitting import HeadFitter
 from cls_core.training.inference import infer
-from cls_core.training.loss import Loss
+from cls_core.training.kernel_ridge import LeftOut
+from cls_core.training.loss import Loss, LossTerm
 from cls_core.training.optimizer import Updater, warmup_steps
-from cls_core.training.probe import probe_head
-from cls_core.training.record import Evaluation, best_evaluation, is_out_of_patience
+from cls_core.training.record import Evaluation, Goal
 
 # Looking at a GPU's loss makes the host wait for it.
 _GPU_STEPS_BETWEEN_CHECKS = 50
@@ -33,51 +35,87 @@ _ORDER_STREAM, _STEP_STREAM = 0, 1
 class Trainer:
     """All randomness follows from the seed and the step number, so a resumed run needs no random state."""
 
-    def __init__(self, config: RunConfig, dataset: Dataset) -> None:
-        keep_freed_memory()
-        self.runtime = Runtime.choose(config.train.device, config.train.precision, config.train.threads)
-        self.metric = choose_metric(config.train.metric, dataset.labels.problem)
-        used = {"train.precision": self.runtime.precision, "train.threads": self.runtime.threads}
-        self.config = config.replace({**used, "train.metric": self.metric})
-        self.settings = self.config.train
-        self.dataset = dataset
-        self.train = dataset.train.joined(dataset.dev) if config.data.fold_dev else dataset.train
-
-        self.batch_size = self.settings.batch_size or len(self.train)
-        self.step_size = self.batch_size * self.settings.grad_accum
-        self.steps_per_epoch = math.ceil(len(self.train) / self.step_size)
-        self.total_steps = self.settings.max_steps or self.settings.epochs * self.steps_per_epoch
-        self.last_step = min(self.settings.stop_step or self.total_steps, self.total_steps)
+    def __init__(
+        self,
+        config: RunConfig,
+        dataset: Dataset,
+        *,
+        rows: np.ndarray | None = None,
+        cache: Cache | None = None,
+        terms: Sequence[LossTerm] = (),
+        pulse: Callable[[], None] | None = None,
+    ) -> None:
+        """`rows` are indices into `dataset.known` to train on, without a dev set. `pulse` precedes every batch."""
+        self.settings = settings = config.train
+        self.dataset, self.problem = dataset, dataset.problem
+        self.runtime = Runtime.choose(settings.device, settings.precision, settings.threads)
+        self.resolved = Resolved(
+            device=str(self.runtime.device),
+            precision=self.runtime.precision,
+            threads=self.runtime.threads,
+            batch_size=settings.batch_size,
+            grad_accum=settings.grad_accum,
+        )
+        self.config = config.replace(self.resolved.settings())
+        self.goal = Goal(self.problem.choose_metric(settings.metric), settings.smooth)
+        self.has_dev = rows is None and not config.data.fold_dev and len(dataset.dev) > 0
+        if rows is None:
+            rows = np.arange(len(dataset.known if config.data.fold_dev else dataset.train))
 
         self.step, self.examples_seen, self.training_seconds = 0, 0, 0.0
         self.history: list[Evaluation] = []
+        # Of the best evaluation: the weights that training changes, and the dev logits.
         self.best_weights: dict[str, Tensor] = {}
         self.best_logits = np.empty(0)
+        self.was_stopped = False
+        self._left_out: LeftOut | None = None
         self._order: tuple[int, np.ndarray] | None = None
         with self.runtime.active():
-            self._build()
+            self._build(rows, cache or Cache(), terms, pulse)
         self.ready_at = time.time()
 
-    def _build(self) -> None:
-        self.runtime.seed(self.settings.seed)
-        data = Dataset(self.train, self.dataset.dev, None, self.dataset.labels)
-        self.setup = task_for(self.config).build(self.config, data)
-        self.network = self.setup.network.to(self.runtime.device)
-        balanced = self.settings.class_weights == "balanced"
-        self.loss = Loss(data.labels, self.train.targets, balanced, self.runtime.device)
-        if self.config.effective().get("model.head_init") == "probe":
-            probe_head(self.setup, self.train, self.loss, self.runtime)
-        self.updater = Updater(self.network, self.settings, self.total_steps, self.runtime)
+    def _build(
+        self, rows: np.ndarray, cache: Cache, terms: Sequence[LossTerm], pulse: Callable[[], None] | None
+    ) -> None:
+        settings, runtime, takes_steps = self.settings, self.runtime, self.config.takes_steps
+        runtime.seed(settings.seed)
+        self.setup = task_for(self.config).build(self.config, self.dataset)
+        self.network = self.setup.network.to(runtime.device)
+        if pulse:
+            self.setup = replace(self.setup, examples=WatchedExamples(self.setup.examples, pulse))
+        if takes_steps:
+            self.setup = replace(self.setup, examples=with_frozen_states(self.setup, runtime, cache))
+        self.rows = np.concatenate([rows, self.setup.added_rows])
+        self.loss = Loss(self.problem, self.setup.rows.take(self.rows), settings, runtime.device, terms)
+        self._fitter = HeadFitter(self.setup, self.rows, self.loss, runtime, None if takes_steps else cache)
+
+        self.batch_size = settings.batch_size or len(self.rows)
+        self.step_size = self.batch_size * settings.grad_accum
+        # Fitting the head of a frozen encoder counts as one step.
+        self.steps_per_epoch = self.total_steps = self.last_step = 1
+        if takes_steps:
+            self.steps_per_epoch = math.ceil(len(self.rows) / self.step_size)
+            self.total_steps = settings.max_steps or settings.epochs * self.steps_per_epoch
+            at_epoch = settings.stop_epoch and max(1, round(settings.stop_epoch * self.steps_per_epoch))
+            self.last_step = int(min(filter(None, (settings.stop_step, at_epoch, self.total_steps))))
+            if self.setup.wants_probe:
+                self._fitter.probe()
+            self.network.freeze()
+            self.updater = Updater(self.network, settings, self.total_steps, runtime)
+
+    @property
+    def _picks_weights(self) -> bool:
+        """A kernel head exists only after the last step, and without dev there is nothing to pick by."""
+        return self.has_dev and not self.config.has_kernel_head
 
     @property
     def done(self) -> bool:
-        patience = None if self.config.data.fold_dev else self.settings.patience
-        return self.step >= self.last_step or is_out_of_patience(self.history, self.metric, patience)
+        patience = self.settings.patience if self._picks_weights else None
+        return self.step >= self.last_step or self.goal.is_out_of_patience(self.history, patience)
 
     @property
     def best(self) -> Evaluation:
-        """With dev folded into train its scores mean nothing, and the last weights are kept."""
-        return self.history[-1] if self.config.data.fold_dev else best_evaluation(self.history, self.metric)
+        return self.goal.best(self.history) if self._picks_weights else self.history[-1]
 
     @property
     def examples_per_second(self) -> float:
@@ -86,26 +124,35 @@ class Trainer:
     def advance(self, on_step: Callable[["Trainer"], None] | None = None) -> Evaluation:
         """Train up to the next evaluation and return it."""
         with self.runtime.active():
-            self.network.train()
-            started, seen_before = time.perf_counter(), self.examples_seen
-            loss_sum = torch.zeros((), device=self.runtime.device)
-            while True:
-                loss_sum += self.train_step()
-                if self.runtime.device.type == "cpu" or self.step % _GPU_STEPS_BETWEEN_CHECKS == 0:
-                    self._require_finite(float(loss_sum))
-                if on_step:
-                    on_step(self)
-                if self._is_evaluation_due():
-                    break
-            train_loss = self._require_finite(float(loss_sum)) / (self.examples_seen - seen_before)
+            started, train_loss = time.perf_counter(), 0.0
+            if self.config.takes_steps:
+                train_loss = self._step_to_evaluation(on_step)
+            else:
+                self.step, self.examples_seen = 1, len(self.rows)
+            if self.step >= self.last_step and self.config.has_kernel_head:
+                self._left_out = self._fitter.kernel()
+            elif not self.config.takes_steps:
+                self._fitter.linear()
             self.training_seconds += time.perf_counter() - started
             return self._evaluate(train_loss)
 
+    def _step_to_evaluation(self, on_step: Callable[["Trainer"], None] | None) -> float:
+        """Returns the mean training loss."""
+        self.network.train()
+        seen_before, loss_sum = self.examples_seen, torch.zeros((), device=self.runtime.device)
+        while True:
+            loss_sum += self.train_step()
+            if self.runtime.device.type == "cpu" or self.step % _GPU_STEPS_BETWEEN_CHECKS == 0:
+                self._require_finite(float(loss_sum))
+            if on_step:
+                on_step(self)
+            if self._is_evaluation_due():
+                return self._require_finite(float(loss_sum)) / (self.examples_seen - seen_before)
+
     def stop_here(self) -> None:
-        """End at the current step, and record it so that the config still reproduces the run."""
+        """End at the current step. What results is a usable model, but not the one that the config describes."""
         if self.step < self.last_step:
-            self.last_step = self.step
-            self.config = self.config.replace({"train.stop_step": self.step})
+            self.last_step, self.was_stopped = self.step, True
 
     def _is_evaluation_due(self) -> bool:
         per_epoch, steps = self.settings.evals_per_epoch, self.steps_per_epoch
@@ -120,8 +167,12 @@ class Trainer:
         epoch, position = divmod(self.step, self.steps_per_epoch)
         if self._order is None or self._order[0] != epoch:
             random = np.random.default_rng([self.settings.seed, _ORDER_STREAM, epoch])
-            self._order = epoch, random.permutation(len(self.train))
+            self._order = epoch, self.rows[random.permutation(len(self.rows))]
         return self._order[1][position * self.step_size : (position + 1) * self.step_size]
+
+    def batch(self, rows: np.ndarray) -> Batch:
+        labelled = self.loss.labelled(self.setup.rows, rows)
+        return to_device({**self.setup.examples.batch(rows), **labelled}, self.runtime.device)
 
     def train_step(self) -> Tensor:
         """One optimizer step. Returns the clean loss, summed over its examples."""
@@ -132,13 +183,12 @@ class Trainer:
         scale = self.updater.scaler.scale
         loss_sum = torch.zeros((), device=self.runtime.device)
         for start in range(0, len(rows), self.batch_size):
-            part = rows[start : start + self.batch_size]
-            targets = self.loss.as_tensor(self.train.targets[part])
-            batch = to_device({**self.setup.train.batch(part), "targets": targets}, self.runtime.device)
+            batch = self.batch(rows[start : start + self.batch_size])
             # Divided by the step's true size, so a last, partial group weighs as much as a full one.
             passes = Passes(partial(self._batch_loss, batch), lambda loss: scale(loss / len(rows)))
             if attacked:
-                loss_sum += passes.under_attack(*self.network.attack_target(batch), self.config.adversarial)
+                with self.network.attack_target(batch) as target:
+                    loss_sum += passes.under_attack(*target, self.config.adversarial)
             else:
                 loss_sum += passes.clean()
         self.updater.update(self.step)
@@ -148,47 +198,66 @@ class Trainer:
 
     def _batch_loss(self, batch: Batch) -> Tensor:
         with self.runtime.autocast():
-            return self.loss(self.network(batch), batch["targets"])
+            features = self.network.features(batch)
+            logits = self.network.logits(features, batch)
+        return self.loss(features - self.network.head.centre, logits, batch)
+
+    def logits(self, rows: np.ndarray) -> np.ndarray:
+        """Of some of the known rows, under the current weights."""
+        with self.runtime.active():
+            if (features := self._fitter.kept_features) is None:
+                logits = infer(self.network, self.setup.examples, self.runtime, rows)
+            else:
+                logits = self.network.head.eval()(features[rows].to(self.runtime.device)).detach().cpu().numpy()
+        self._require_finite(float(np.abs(logits).max()))
+        return logits
+
+    def judge(self, logits: np.ndarray, targets: np.ndarray) -> tuple[Outcomes, Calibration]:
+        calibration = self.problem.calibrate(logits, targets, self.settings)
+        return self.problem.judge(logits, targets, calibration, self.goal.metric), calibration
 
     def _evaluate(self, train_loss: float) -> Evaluation:
-        logits = infer(self.network, self.setup.dev, self.runtime)
-        self._require_finite(float(np.abs(logits).max()))
-        dev, labels = self.dataset.dev, self.dataset.labels
-        # Only a multi-label decision depends on the calibration.
-        calibration = self._calibrate(logits) if labels.problem == "multi_label" else Calibration()
+        in_warmup = self.config.takes_steps and self.step <= warmup_steps(self.settings, self.total_steps)
         evaluation = Evaluation(
-            step=self.step,
-            total_steps=self.total_steps,
-            epoch=self.step / self.steps_per_epoch,
-            train_loss=train_loss,
-            metrics=score(judge(logits, dev.targets, labels, calibration), dev.targets, labels),
-            in_warmup=self.step <= warmup_steps(self.settings, self.total_steps),
+            self.step, self.total_steps, self.step / self.steps_per_epoch, train_loss, {}, in_warmup
         )
+        if self.has_dev:
+            logits, targets = self.logits(self.dataset.dev_rows), self.dataset.dev.targets
+            outcomes, _ = self.judge(logits, targets)
+            metrics, smooth = self.problem.score(outcomes, targets), float(outcomes.credits.mean())
+            evaluation = replace(evaluation, metrics=metrics, smooth=smooth)
         self.history.append(evaluation)
-        if self.best is evaluation:
+        if self.has_dev and self.best is evaluation:
             self.best_logits = logits
-            for name, weight in self.network.state_dict().items():
-                self.best_weights[name] = weight.to("cpu", copy=True)
+            # The last weights need no copy, since no step follows them.
+            keeps = self._picks_weights and not self.done
+            self.best_weights = {n: w.to("cpu", copy=True) for n, w in self._trained_weights().items() if keeps}
         return evaluation
 
-    def _calibrate(self, logits: np.ndarray) -> Calibration:
-        if self.config.data.fold_dev:
-            threshold = self.settings.threshold
-            return Calibration(self.settings.temperature or 1.0, 0.5 if threshold is None else threshold)
-        return calibrate(logits, self.dataset.dev.targets, self.dataset.labels, self.settings)
+    def _trained_weights(self) -> dict[str, Tensor]:
+        return {name: weight.detach() for name, weight in self.network.named_parameters() if weight.requires_grad}
 
-    def best_calibration(self) -> Calibration:
-        return self._calibrate(self.best_logits)
+    def final_weights(self) -> dict[str, Tensor]:
+        """All weights of the best evaluation, as a restored network takes them."""
+        current = {name: weight.cpu() for name, weight in self.network.state_dict().items()}
+        return self.network.complete_weights({**current, **self.best_weights})
 
-    def best_outcomes(self) -> Outcomes:
-        return judge(self.best_logits, self.dataset.dev.targets, self.dataset.labels, self.best_calibration())
+    def calibration(self) -> Calibration:
+        """Fitted on dev, else on leave-one-out predictions, else just what the config says."""
+        if self.has_dev:
+            return self.problem.calibrate(self.best_logits, self.dataset.dev.targets, self.settings)
+        if self._left_out:
+            return self.problem.calibrate(self._left_out.logits, self._left_out.targets, self.settings)
+        asked = {name: getattr(self.settings, name) for name in asdict(UNCALIBRATED)}
+        return replace(UNCALIBRATED, **{name: value for name, value in asked.items() if value is not None})
 
     def state_dict(self) -> dict[str, Any]:
-        weights = self.network.state_dict()
+        """Of a training that has steps left."""
+        weights = self._trained_weights()
         return {
             "weights": weights,
             # Sharing the tensors halves the file when the best weights are the current ones.
-            "best_weights": weights if self.best is self.history[-1] else self.best_weights,
+            "best_weights": weights if self.best is self.history[-1] and self.best_weights else self.best_weights,
             "best_logits": torch.from_numpy(self.best_logits),
             "updater": self.updater.state_dict(),
             "history": [asdict(evaluation) for evaluation in self.history],
@@ -196,7 +265,7 @@ class Trainer:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.network.load_state_dict(state["weights"])
+        self.network.load_state_dict({**self.network.state_dict(), **state["weights"]})
         self.updater.load_state_dict(state["updater"])
         self.best_weights, self.best_logits = dict(state["best_weights"]), state["best_logits"].numpy()
         self.history = [Evaluation(**evaluation) for evaluation in state["history"]]

@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -28,14 +29,15 @@ def with_smaller_batches(config: RunConfig, train_rows: int) -> RunConfig | None
 class ShrinkingRun:
     """Drives a `Trainer`. After running out of memory it starts over, so one config describes the whole run."""
 
-    def __init__(self, config: RunConfig, dataset: Dataset) -> None:
-        self.config, self.dataset = config, dataset
+    def __init__(self, config: RunConfig, dataset: Dataset, **options: Any) -> None:
+        """`options` are the trainer's."""
+        self.config, self.dataset, self._options = config, dataset, options
         self._trainer: Trainer | None = None
 
     @property
     def trainer(self) -> Trainer:
         if self._trainer is None:
-            self._trainer = Trainer(self.config, self.dataset)
+            self._trainer = Trainer(self.config, self.dataset, **self._options)
         return self._trainer
 
     def advance(self, on_step: Callable[[Trainer], None] | None = None) -> Evaluation:
@@ -46,12 +48,12 @@ class ShrinkingRun:
                 if not is_out_of_memory(error):
                     raise
                 cause = first_line(error)
+            rows = len(self._trainer.rows if self._trainer else self.dataset.known)
             # Outside the handler, whose traceback holds on to the tensors.
             self._trainer = None
             gc.collect()
             torch.cuda.empty_cache()
-            rows = len(self.dataset.train) + self.config.data.fold_dev * len(self.dataset.dev)
-            smaller = with_smaller_batches(self.config, rows)
+            smaller = with_smaller_batches(self.config, rows) if self.config.takes_steps else None
             if smaller is None:
                 raise OutOfMemory(f"Out of memory at one example a pass ({cause}). Use a smaller model or input.")
             self.config = smaller

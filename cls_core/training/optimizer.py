@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cls_core.config.schema import Train
+from cls_core.config.sections import Train
 from cls_core.runtime.device import Runtime
 from cls_core.tasks.interface import Network
 
@@ -16,7 +16,7 @@ def parameter_groups(network: Network, settings: Train) -> list[dict[str, Any]]:
     rates.append(settings.lr if settings.head_lr is None else settings.head_lr)
     groups: dict[tuple[float, float], list[Tensor]] = {}
     for parameters, rate in zip([*encoder, head], rates, strict=True):
-        for parameter in parameters:
+        for parameter in (parameter for parameter in parameters if parameter.requires_grad):
             # Biases and norms are the vectors, whatever each architecture calls them.
             decay = settings.weight_decay if parameter.ndim > 1 else 0.0
             groups.setdefault((rate, decay), []).append(parameter)
@@ -43,7 +43,7 @@ def clip_gradients(parameters: list[Tensor], max_norm: float) -> None:
     if gradients[0].device.type != "cpu":
         torch.nn.utils.clip_grad_norm_(parameters, max_norm)
         return
-    # On a CPU dot products are twice as fast as norms, and looking at the result costs nothing.
+    # On a CPU these dot products take half the time of `clip_grad_norm_`, which also scales when it need not.
     norm = sum(float(torch.dot(flat := gradient.reshape(-1), flat)) for gradient in gradients) ** 0.5
     if norm > max_norm:
         for gradient in gradients:
@@ -55,7 +55,7 @@ class Updater:
 
     def __init__(self, network: Network, settings: Train, total_steps: int, runtime: Runtime) -> None:
         self.settings, self.total_steps = settings, total_steps
-        self.parameters: list[Tensor] = list(network.parameters())
+        self.parameters: list[Tensor] = [parameter for parameter in network.parameters() if parameter.requires_grad]
         kind = torch.optim.AdamW if settings.optimizer == "adamw" else torch.optim.Adam
         self.optimizer = kind(parameter_groups(network, settings), fused=True)
         self.scaler = torch.amp.GradScaler(runtime.device.type, enabled=runtime.precision == "fp16")

@@ -1,39 +1,67 @@
-"""The loop's plain record of one evaluation, and the rules that read a history of them."""
+"""The plain records of an evaluation and of a screened variant, and the rules that read a history of them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from cls_core.scoring.metrics import direction
 
 
 @dataclass(frozen=True)
 class Evaluation:
+    """The state of a training after some step."""
+
     step: int
     total_steps: int
     epoch: float
     # Mean since the previous evaluation.
     train_loss: float
+    # On dev, and empty where there is none.
     metrics: dict[str, float]
     in_warmup: bool
+    # The mean of the dev rows' credits: higher is better, and it moves with every probability.
+    smooth: float | None = None
 
     @property
     def progress(self) -> float:
         return self.step / self.total_steps
 
 
-def merit(metrics: dict[str, float], metric: str) -> tuple[float, float]:
-    """Higher is better. Accuracy ties often on a small dev set; the lower loss settles it."""
-    return direction(metric) * metrics[metric], -metrics["loss"]
+@dataclass(frozen=True)
+class Variant:
+    """One way to use a frozen encoder, with its leave-one-out scores."""
+
+    settings: dict[str, Any]
+    metrics: dict[str, float]
+    smooth: float
+    # Of the encoder's pass at this length, on the threads that the screen had.
+    seconds_per_text: float
 
 
-def best_evaluation(history: Sequence[Evaluation], metric: str) -> Evaluation:
-    return max(history, key=lambda evaluation: merit(evaluation.metrics, metric))
+# Higher is better, compared in order.
+Merit = tuple[float, float]
 
 
-def is_out_of_patience(history: Sequence[Evaluation], metric: str, patience: int | None) -> bool:
-    """Evaluations during warm-up do not count against a run: its rate has not arrived yet."""
-    if patience is None or not history:
-        return False
-    scores = [merit(evaluation.metrics, metric)[0] for evaluation in history]
-    since_best = history[scores.index(max(scores)) + 1 :]
-    return sum(not evaluation.in_warmup for evaluation in since_best) >= patience
+@dataclass(frozen=True)
+class Goal:
+    """What makes one evaluation better than another."""
+
+    metric: str
+    smooth: bool = False
+
+    def merit(self, evaluation: Evaluation) -> Merit:
+        """Accuracy ties often on a small dev set; the lower loss settles it."""
+        if self.smooth and evaluation.smooth is not None:
+            return evaluation.smooth, -evaluation.metrics["loss"]
+        return direction(self.metric) * evaluation.metrics[self.metric], -evaluation.metrics["loss"]
+
+    def best(self, history: Sequence[Evaluation]) -> Evaluation:
+        return max(history, key=self.merit)
+
+    def is_out_of_patience(self, history: Sequence[Evaluation], patience: int | None) -> bool:
+        """Evaluations during warm-up do not count against a run: its rate has not arrived yet."""
+        if patience is None or not history:
+            return False
+        scores = [self.merit(evaluation)[0] for evaluation in history]
+        since_best = history[scores.index(max(scores)) + 1 :]
+        return sum(not evaluation.in_warmup for evaluation in since_best) >= patience

@@ -2,21 +2,26 @@
 
 import logging
 import os
+import re
 import signal
 import socket
 import sys
+import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from unittest import mock
 
 import cls_core
+from cls_core.runtime.cli import Terminated
 from cls_core.runtime.errors import InputError, first_line
+from cls_core.runtime.patching import attribute, environment
 from tune.planning.resources import Node
 
 _CLUSTER_SWITCH = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 _CONNECT_SECONDS = 5
+_LONGEST_TEMPORARY_FOLDER = 32
+_PLAIN_HF_VARIABLE = re.compile(r"HF_ENDPOINT|HF_\w*(OFFLINE|TIMEOUT|VERBOSITY|(DISABLE|ENABLE)_\w+)")
 # These name places on the driver's disk.
 _LOCAL_HF_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "HF_TOKEN_PATH", "HF_XET_CACHE")
 
@@ -31,32 +36,55 @@ def is_ray_running() -> bool:
     return "ray" in sys.modules and sys.modules["ray"].is_initialized()
 
 
+def hub_variables(secret: bool) -> dict[str, str]:
+    """The Hugging Face settings that workers need: those that could hold a credential, or all the others."""
+    ours = {k: v for k, v in os.environ.items() if k.startswith("HF_") and k not in _LOCAL_HF_VARIABLES}
+    return {k: v for k, v in ours.items() if secret != (bool(_PLAIN_HF_VARIABLE.fullmatch(k)) and "@" not in v)}
+
+
 @contextmanager
 def offline_ray(loopback: bool) -> Iterator[None]:
     """Left alone, Ray listens on the outside address, and its API server queries cloud metadata services.
 
     That server has no switch, so this replaces a private method; pyproject.toml bounds Ray's version for it.
     """
-    with mock.patch.dict(os.environ, RAY_USAGE_STATS_ENABLED="0", **({_CLUSTER_SWITCH: "0"} if loopback else {})):
+    with environment({"RAY_USAGE_STATS_ENABLED": "0", **({_CLUSTER_SWITCH: "0"} if loopback else {})}):
         from ray._private import node, ray_constants
 
-        with ExitStack() as patches:
-            patches.enter_context(mock.patch.object(node.Node, "start_api_server", lambda *_, **__: None))
-            # Ray reads the switch once, on import, which may have come before this session.
-            networked = os.environ.get(_CLUSTER_SWITCH, "1") not in ("0", "false")
-            patches.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", networked))
+        # Ray reads the switch once, on import, which may have come before this session.
+        networked = os.environ.get(_CLUSTER_SWITCH, "1") not in ("0", "false")
+        with (
+            attribute(node.Node, "start_api_server", lambda *_, **__: None),
+            attribute(ray_constants, "ENABLE_RAY_CLUSTER", networked),
+        ):
             yield
 
 
 @contextmanager
 def _keeping_sigterm() -> Iterator[None]:
-    """`ray.init` installs a handler of its own, which exits without a word."""
+    """`ray.init` installs handlers of its own, which exit without a word."""
     handler = signal.getsignal(signal.SIGTERM)
     try:
         yield
+    except SystemExit:
+        raise Terminated from None
     finally:
         if handler is not None and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, handler)
+
+
+@contextmanager
+def _room_for_sockets() -> Iterator[None]:
+    """Ray's sockets lie deep under the temporary folder, and a socket's path may have only about 100 bytes."""
+    folder = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
+    if len(os.fsencode(folder)) <= _LONGEST_TEMPORARY_FOLDER or os.name != "posix":
+        yield
+        return
+    with (
+        tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as short,
+        environment({"RAY_TMPDIR": short}),
+    ):
+        yield
 
 
 def _check_reachable(address: str) -> None:
@@ -78,12 +106,11 @@ def _join(address: str) -> None:
 
     if address != "auto":
         _check_reachable(address)
-    variables = {k: v for k, v in os.environ.items() if k.startswith("HF_") and k not in _LOCAL_HF_VARIABLES}
     packages = [str(Path(cls_core.__file__).parent), str(Path(__file__).parents[1])]
     try:
         ray.init(
             address=address,
-            runtime_env={"env_vars": variables, "py_modules": packages, "excludes": ["__pycache__"]},
+            runtime_env={"env_vars": hub_variables(secret=False), "py_modules": packages, "excludes": ["__pycache__"]},
             log_to_driver=False,
             logging_level=logging.ERROR,
         )
@@ -95,12 +122,12 @@ def _join(address: str) -> None:
 
 
 @contextmanager
-def ray_session(address: str | None) -> Iterator[bool]:
-    """Yields whether the workers share this machine's files. A Ray that the caller started is used as it is."""
+def ray_session(address: str | None) -> Iterator[None]:
+    """A Ray that the caller started is used as it is."""
     if is_ray_running():
-        yield False
+        yield
         return
-    with offline_ray(loopback=address is None):
+    with offline_ray(loopback=address is None), nullcontext() if address else _room_for_sockets():
         import ray
 
         try:
@@ -109,7 +136,7 @@ def ray_session(address: str | None) -> Iterator[bool]:
                     ray.init(address="local", include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
                 else:
                     _join(address)
-            yield address is None
+            yield
         finally:
             ray.shutdown()
 

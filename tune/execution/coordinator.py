@@ -1,27 +1,24 @@
-"""Decides what runs next and records what comes back. It knows nothing of Ray."""
+"""Turns the stages' runs into jobs, and records what comes back. It knows no stage by name, and nothing of Ray."""
 
 import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from itertools import chain
-from typing import Protocol
+from typing import Any, Protocol
 
 from cls_core.config.schema import RunConfig
 from cls_core.runtime.errors import WorkFailed
+from cls_core.runtime.files import write_file
 from cls_core.training.memory import with_smaller_batches
 from cls_core.training.record import Evaluation
 from tune.execution.jobs import Job, Report
-from tune.planning.plan import Plan, data_key
+from tune.planning.plan import data_key
 from tune.planning.resources import Node, Placement
 from tune.stages.agenda import Agenda
-from tune.stages.choose import save_outcomes
-from tune.stages.latency import latency_of
-from tune.stages.pruning import progress_curve, should_prune
-from tune.stages.sampling import Proposer
+from tune.stages.pruning import Curve, curve_of, progress_curve, should_prune
 from tune.study.record import Study
-from tune.study.runs import Outcome, Run, State
+from tune.study.runs import Kind, Outcome, Run, State
 
 _MAX_ATTEMPTS = 3
 _FAILURES_BEFORE_GIVING_UP = 4
@@ -30,12 +27,16 @@ _CLOCK_SAVE_SECONDS = 10
 
 @dataclass
 class Attempt:
+    """A run that a worker has, with the config that it was given and its evaluations so far."""
+
     run: Run
     config: RunConfig
     history: list[Evaluation] = field(default_factory=list)
 
 
 class Listener(Protocol):
+    """Follows a search, as the terminal and MLflow do."""
+
     def on_progress(self, attempt: Attempt) -> None: ...
 
     def on_finish(self, run: Run) -> None: ...
@@ -44,27 +45,38 @@ class Listener(Protocol):
 
 
 class Coordinator:
+    """An executor asks it for jobs, each under a ticket of its own, and hands it the reports."""
+
     def __init__(
-        self, plan: Plan, agenda: Agenda, placement: Placement, nodes: Sequence[Node], listeners: Sequence[Listener]
+        self,
+        agenda: Agenda,
+        placement: Placement,
+        nodes: Sequence[Node],
+        listeners: Sequence[Listener] = (),
+        owns_machine: bool = False,
     ) -> None:
-        self.plan, self.agenda, self.placement, self.listeners = plan, agenda, placement, listeners
-        self.study, self.weights = agenda.study, agenda.weights
-        self.proposer = Proposer(self.study, plan.simplest, partial(latency_of, plan=plan, study=self.study))
-        self.room = placement.slots(nodes)
+        """With `owns_machine`, a last run may take the cores that no other run will need."""
+        self.agenda, self.placement, self.listeners = agenda, placement, listeners
+        self.plan, self.study, self.weights = agenda.plan, agenda.study, agenda.weights
         self.running: dict[str, Attempt] = {}
+        self._owns_machine = owns_machine
         self._deaths: Counter[str] = Counter()
-        self._waiting = [self._attempt(trial) for trial in self.study.trials.values() if not trial.outcome]
-        for attempt in self._waiting:
-            self.study.share_with_sampler(attempt.run)
+        self._curves: dict[str, Curve] = {}
+        # The stages are not asked again until something has changed, since an executor asks many times a second.
+        self._is_stalled = False
+        self.room = 0
+        self.on_nodes(nodes)
+        self._waiting = list(map(self._attempt, self.study.unfinished()))
 
     def _attempt(self, run: Run) -> Attempt:
         settings = self.placement.run_settings(run.config.train)
-        trial = self.study.trials[run.number]
-        if run.seed is not None and trial.outcome:
-            # What is confirmed is the config that would be delivered, with its smaller batch or early end.
-            settings.update(
-                {k: trial.config.flat()[k] for k in ("train.batch_size", "train.grad_accum", "train.stop_step")}
-            )
+        if run.repeats:
+            # A batch that was too large once would be again.
+            before = self.study.runs[run.repeats].exact_config.train
+            settings.update({"train.batch_size": before.batch_size, "train.grad_accum": before.grad_accum})
+        is_alone = self._owns_machine and not self.running and self.study.choice() is not None
+        if is_alone and not run.is_for_base and not run.config.train.threads:
+            settings["train.threads"] = max(1, int(self.placement.cpu * self.agenda.slots))
         return Attempt(run, run.config.replace(settings))
 
     def _note(self, note: str) -> None:
@@ -73,99 +85,72 @@ class Coordinator:
 
     def on_nodes(self, nodes: Sequence[Node]) -> None:
         self.room = self.placement.slots(nodes)
-        if self.agenda.seconds - self.study.fact("seconds", 0) > _CLOCK_SAVE_SECONDS:
-            self.study.remember("seconds", self.agenda.seconds)
-
-    def _slots(self) -> int:
         # One request more than fits is what makes an autoscaler add a node.
         wanted = max(1, self.room + self.study.settings.wait_for_resources)
-        return min(wanted, self.placement.parallel or wanted)
+        self.agenda.slots = min(wanted, self.placement.parallel or wanted)
+        if self.agenda.seconds - self.study.header.seconds > _CLOCK_SAVE_SECONDS:
+            self.study.update(seconds=self.agenda.seconds)
+
+    def _used_slots(self) -> float:
+        threads = (attempt.config.train.threads or 1 for attempt in self.running.values())
+        return sum(max(1, count // max(self.placement.cpu, 1)) if self._owns_machine else 1 for count in threads)
 
     def next_job(self, ticket: str) -> Job | None:
         """None if nothing can start now. With nothing running either, the work is over."""
-        if len(self.running) >= self._slots():
+        if self._used_slots() >= self.agenda.slots or (self._is_stalled and not self._waiting):
             return None
         if self._waiting:
             attempt = self._waiting.pop(0)
-        elif run := self._next_trial() or self._next_confirmation():
+        elif run := self.agenda.start_next():
             attempt = self._attempt(run)
         else:
+            self._is_stalled = True
             return None
-        self.running[ticket] = attempt
+        others = chain(self.study.runs.values(), (other.run for other in self.running.values()))
+        is_first = not self.running and not any(run.best for run in others)
+        self.running[ticket], run = attempt, attempt.run
         for listener in self.listeners:
             listener.on_progress(attempt)
-        run, bar = attempt.run, self.weights.merit_to_beat(attempt.run)
-        return Job(attempt.config, data_key(attempt.config), run.seed is not None, bar, self.agenda.deadline)
-
-    def _next_trial(self) -> Run | None:
-        if not self.agenda.wants_new_trial():
-            return None
-        if not self.agenda.has_time_for_trial(self._slots()):
-            reason = "The time budget allows no more trials."
-        elif trial := self.proposer.start_next():
-            return trial
-        else:
-            within = " within the latency limit" if self.study.settings.latency_limit else ""
-            reason = f"The space is exhausted: it has no other distinct configuration{within}."
-        self.agenda.close("trials", reason)
-        self._note(reason)
-        return None
-
-    def _next_confirmation(self) -> Run | None:
-        busy = [(attempt.run.number, attempt.run.seed) for attempt in self.running.values()]
-        runs = self.agenda.confirmations(busy)
-        if any(seed is None for _, seed in busy):
-            # The best trials are not known yet, but base is compared in any case.
-            runs = [run for run in runs if run.number == 0]
-        left = self.agenda.seconds_left
-        if runs and left is not None and left < self.study.trials[runs[0].number].seconds:
-            self._close_confirmations()
-            return None
-        return runs[0] if runs else None
-
-    def _close_confirmations(self) -> None:
-        if not self.agenda.why_closed("confirmations"):
-            self.agenda.close("confirmations", "The time budget ended before every confirmation run.")
+        return Job(
+            attempt.config,
+            data_key(attempt.config),
+            self.weights.merit_to_beat(run),
+            self.agenda.deadline,
+            must_give_a_model=is_first,
+            fold=None if run.fold is None else self.plan.folds[run.fold],
+            screen=self.plan.pinned if run.kind is Kind.SCREEN else None,
+        )
 
     def on_report(self, ticket: str, report: Report) -> bool:
         """Whether the job goes on."""
-        attempt = self.running[ticket]
-        run, history = attempt.run, attempt.history
-        if report.evaluation is None:
-            self._finish(ticket, "failed", report.failure, report)
-            return False
-        if history and report.evaluation.step <= history[-1].step:
-            history.clear()  # it started over with smaller batches
-        history.append(report.evaluation)
-        if not report.done:
-            if run.seed is None and run.number and self._is_weak(attempt):
-                self._finish(ticket, "pruned", "", report)
-                return False
-            for listener in self.listeners:
-                listener.on_progress(attempt)
-            return True
-        was_cut = report.facts["used"]["train.stop_step"] != attempt.config.train.stop_step
-        if was_cut and run.seed is not None:
-            # A shortened run would bias the comparison.
-            del self.running[ticket]
-            self._close_confirmations()
-        else:
-            self._finish(ticket, "complete", "cut short by the time budget" if was_cut else "", report)
+        attempt, outcome = self.running[ticket], report.outcome
+        attempt.history = outcome.history or attempt.history
+        if outcome.state is State.RUNNING:
+            if not self._is_weak(attempt):
+                for listener in self.listeners:
+                    listener.on_progress(attempt)
+                return True
+            report = replace(report, outcome=replace(outcome, state=State.PRUNED))
+        self._finish(ticket, report)
         return False
 
     def _is_weak(self, attempt: Attempt) -> bool:
         study, run = self.study, attempt.run
+        if run.kind is not Kind.TRIAL or run.is_base:
+            return False
 
         def competes(other: Run) -> bool:
             # On a latency front, a fast model competes only with those that are at least as fast.
             limit = run.latency_ms if study.settings.seeks_front else study.settings.latency_limit
-            return other.seed is None and other.number != run.number and (other.latency_ms or 0) <= (limit or 0)
+            return other.kind is Kind.TRIAL and other.name != run.name and (other.latency_ms or 0) <= (limit or 0)
 
+        ended = [trial for trial in study.finished() if trial.state is not State.CUT]
+        self._curves.update({trial.name: curve_of(trial) for trial in ended if trial.name not in self._curves})
         rivals = chain(
-            (trial.curve for trial in study.trials.values() if competes(trial)),
-            (progress_curve(other.history, run.metric) for other in self.running.values() if competes(other.run)),
+            (self._curves[trial.name] for trial in ended if competes(trial)),
+            (progress_curve(other.history, run.goal) for other in self.running.values() if competes(other.run)),
         )
-        return should_prune(study.settings.pruner, attempt.history, run.metric, rivals)
+        return should_prune(study.settings.pruner, attempt.history, run.goal, rivals)
 
     def on_death(self, ticket: str, cause: str, out_of_memory: bool) -> None:
         attempt = self.running.get(ticket)
@@ -175,7 +160,7 @@ class Coordinator:
         self._deaths[run.name] += 1
         if self._deaths[run.name] >= _MAX_ATTEMPTS:
             reason = f"Its worker died {_MAX_ATTEMPTS} times: {cause}"
-            self._finish(ticket, "failed", reason, Report(None, True, {}, reason, values_at_fault=out_of_memory))
+            self._finish(ticket, Report(Outcome(State.FAILED, reason=reason, values_at_fault=out_of_memory)))
             return
         if out_of_memory:
             config = with_smaller_batches(config, len(self.plan.dataset(config).train)) or config
@@ -183,30 +168,34 @@ class Coordinator:
         self._waiting.append(Attempt(run, config))
         self._note(f"The worker of {run.name} died, so it will run again: {cause}")
 
-    def _finish(self, ticket: str, state: State, reason: str, report: Report) -> None:
-        attempt = self.running.pop(ticket)
-        facts = {**report.facts, "recorded": time.time(), "study_seconds": self.agenda.seconds}
-        run = replace(attempt.run, outcome=Outcome(state, attempt.history, reason=reason, **facts))
+    def _finish(self, ticket: str, report: Report) -> None:
+        attempt, study, self._is_stalled = self.running.pop(ticket), self.study, False
+        clock: dict[str, Any] = {"recorded": time.time(), "study_seconds": self.agenda.seconds}
+        run = replace(attempt.run, outcome=replace(report.outcome, history=attempt.history, **clock))
         # Files first: a run that is on record always has them.
+        self.weights.drop_outcomes(run, "test")
         if report.files:
             self.weights.store(run, report.files)
-        if report.dev_outcomes:
-            save_outcomes(self.study, run, report.dev_outcomes)
-        self.study.finish(run, steer_away=report.values_at_fault)
-        self.study.remember("seconds", self.agenda.seconds)
+        if report.predictions:
+            self.weights.save_outcomes(run, report.predictions)
+        if report.traceback:
+            write_file(study.traceback_path(run), report.traceback.encode())
+        study.put(run)
+        study.update(seconds=self.agenda.seconds)
         self.weights.tidy()
         for listener in self.listeners:
             listener.on_finish(run)
-        finished = self.study.finished()
         # A trial that is training well must not be thrown away because quick failures overtook it.
-        has_hope = any(other.history or other.run.number == 0 for other in self.running.values())
-        if len(finished) >= _FAILURES_BEFORE_GIVING_UP and not has_hope:
-            give_up_if_all_failed(self.study)
+        has_hope = any(other.history or other.run.is_base for other in self.running.values())
+        if len(study.finished()) >= _FAILURES_BEFORE_GIVING_UP and not has_hope:
+            give_up_if_all_failed(study)
 
 
 def give_up_if_all_failed(study: Study) -> None:
-    finished = study.finished()
-    if finished and all(trial.state == "failed" for trial in finished):
-        study.remember("gave_up", True)
-        reasons = Counter(trial.outcome.reason for trial in finished if trial.outcome)
-        raise WorkFailed(f"All {len(finished)} trial(s) so far failed. {reasons.most_common(1)[0][0]}")
+    ended = [run for run in study.runs.values() if run.outcome]
+    if ended and all(run.state is State.FAILED for run in ended):
+        study.update(gave_up=True)
+        reason = Counter(run.outcome.reason for run in ended if run.outcome).most_common(1)[0][0]
+        path = study.traceback_path(ended[0])
+        details = f"\nThe tracebacks are in {path.parent}." if path.parent.exists() else ""
+        raise WorkFailed(f"All {len(ended)} trial(s) so far failed. {reason}{details}")

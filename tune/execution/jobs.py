@@ -3,34 +3,42 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from cls_core.config.schema import RunConfig
-from cls_core.scoring.metrics import Outcomes
-from cls_core.training.record import Evaluation
+from cls_core.data.splitting import Fold
+from cls_core.scoring.problem import Outcomes
+from cls_core.training.record import Merit
+from tune.study.runs import Outcome
 
 
 @dataclass(frozen=True)
 class Job:
+    """All that a worker needs for one run, beside the data."""
+
     config: RunConfig
     data_key: str
-    # A trial sends its model if it could be kept; a confirmation run sends its dev predictions.
-    is_confirmation: bool
-    merit_to_beat: tuple[float, float] | None
-    deadline: float | None
+    # The model is sent back only if it scores at least this.
+    merit_to_beat: Merit
+    deadline: float | None = None
+    # At the deadline a run is dropped at once. But while the study has no model, it ends with what it has.
+    must_give_a_model: bool = False
+    # Rows to train on and to score on, in place of train and dev.
+    fold: Fold | None = None
+    # For a screen: the settings that it must not vary.
+    screen: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)
 class Report:
-    """One evaluation, or a failure."""
+    """A run's state after an evaluation, or at its end."""
 
-    evaluation: Evaluation | None
-    done: bool
-    # The fields of `Outcome` that the worker knows.
-    facts: dict[str, Any]
-    failure: str = ""
-    # The failure lies in the values tried, and not in the machine or the code.
-    values_at_fault: bool = False
-    files: dict[str, bytes] = field(default_factory=dict)
-    dev_outcomes: Outcomes | None = None
+    outcome: Outcome
+    # The model folder. Ray passes arrays on without copying them, which it does not do for bytes.
+    files: dict[str, np.ndarray] = field(default_factory=dict)
+    # On the rows that the run was scored on.
+    predictions: Outcomes | None = None
+    traceback: str = ""
 
 
 class Envelope:

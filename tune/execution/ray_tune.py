@@ -5,7 +5,6 @@ pruned trials as complete, and cannot be resumed or extended.
 """
 
 import io
-import os
 import signal
 import tempfile
 import threading
@@ -14,7 +13,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import ray
 from ray import cloudpickle, tune
@@ -24,17 +22,18 @@ from ray.tune.search import Searcher
 
 from cls_core.runtime.cli import interruption
 from cls_core.runtime.errors import WorkFailed, first_line
-from tune.execution.cluster import live_nodes
+from cls_core.runtime.patching import environment
+from tune.execution.cluster import hub_variables, live_nodes
 from tune.execution.coordinator import Coordinator
 from tune.execution.trainable import TrainingTrial
-from tune.planning.plan import model_files_in
+from tune.planning.checks import model_files_in
 
 _NODE_CHECK_SECONDS = 2
 _SECONDS_WITHOUT_NODES = 60
 
 
 class _Unsaved:
-    """Tune pickles these helpers for a restore that is never used: the Optuna study is the record."""
+    """Tune pickles these helpers for a restore that is never used: the study is the record."""
 
     coordinator: Coordinator
 
@@ -43,6 +42,8 @@ class _Unsaved:
 
 
 class _Searcher(_Unsaved, Searcher):
+    """Hands Tune the coordinator's next job."""
+
     def __init__(self, coordinator: Coordinator) -> None:
         super().__init__()
         self.coordinator = coordinator
@@ -60,6 +61,8 @@ class _Searcher(_Unsaved, Searcher):
 
 
 class _Scheduler(_Unsaved, FIFOScheduler):
+    """Hands the coordinator each report and each death."""
+
     def __init__(self, coordinator: Coordinator, watch: "_Watch") -> None:
         super().__init__()
         self.coordinator, self.watch = coordinator, watch
@@ -140,16 +143,19 @@ class _Watch(_Unsaved, tune.Callback):
             )
 
 
-def run_jobs(coordinator: Coordinator, workers_share_files: bool) -> None:
+def run_jobs(coordinator: Coordinator, cache: Path | None) -> None:
+    """With a `cache`, the workers are on this machine and read its files."""
     plan, placement = coordinator.plan, coordinator.placement
     folders = {
-        name: ray.put({file.name: file.read_bytes() for file in model_files_in(folder)})
-        for name, folder in ({} if workers_share_files else plan.folders).items()
+        name: ray.put({part: file.read_bytes() for part, file in model_files_in(folder).items()})
+        for name, folder in ({} if cache else plan.folders).items()
     }
     datasets = {key: dataset.without_test() for key, dataset in plan.datasets.items()}
-    trainable = tune.with_parameters(TrainingTrial, datasets=datasets, folders=folders)
+    # These go through the object store, which, unlike a job's environment, no dashboard or state API shows.
+    secrets = {} if cache else hub_variables(secret=True)
+    trainable = tune.with_parameters(TrainingTrial, datasets=datasets, folders=folders, cache=cache, secrets=secrets)
     watch = _Watch(coordinator)
-    environment = {
+    variables = {
         "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
         "TUNE_DISABLE_AUTO_INIT": "1",
         "TUNE_DISABLE_SIGINT_HANDLER": "1",
@@ -160,7 +166,7 @@ def run_jobs(coordinator: Coordinator, workers_share_files: bool) -> None:
     }
     with (
         tempfile.TemporaryDirectory(prefix="clstune-") as scratch,
-        mock.patch.dict(os.environ, environment),
+        environment(variables),
         redirect_stdout(io.StringIO()),
         watch.deferring_signals(),
     ):

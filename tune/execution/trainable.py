@@ -1,6 +1,7 @@
 """The Ray Trainable: a thin adapter around a worker. Each step is one evaluation."""
 
 import gc
+import os
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,7 +12,9 @@ from ray import tune
 
 from cls_core.config.schema import RunConfig
 from cls_core.data.dataset import Dataset
+from cls_core.runtime.allocator import keep_freed_memory
 from cls_core.runtime.files import digest, write_folder
+from cls_core.training.frozen import Cache
 from tune.execution.jobs import Envelope
 from tune.execution.worker import Worker
 
@@ -20,14 +23,23 @@ class TrainingTrial(tune.Trainable):
     """Ray reuses the actor, so imports, tokenized data and probes stay warm from trial to trial."""
 
     def setup(  # type: ignore[override]
-        self, config: dict[str, Any], datasets: Mapping[str, Dataset], folders: Mapping[str, ray.ObjectRef]
+        self,
+        config: dict[str, Any],
+        datasets: Mapping[str, Dataset],
+        folders: Mapping[str, ray.ObjectRef],
+        cache: Path | None,
+        secrets: Mapping[str, str],
     ) -> None:
+        """Without the driver's `cache`, the worker keeps one of its own. The process is ours to change."""
+        keep_freed_memory()
+        os.environ.update(secrets)
         self.datasets, self.folders = datasets, folders
         self.copies = tempfile.TemporaryDirectory(prefix="clstune-")
+        self.cache = Cache(cache or Path(self.copies.name) / "cache")
         self.reset_config(config)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
-        self.worker = Worker(new_config["job"], self.datasets, self._with_local_copies)
+        self.worker = Worker(new_config["job"], self.datasets, self.cache, self._with_local_copies)
         return True
 
     def cleanup(self) -> None:

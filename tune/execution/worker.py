@@ -3,63 +3,118 @@
 import os
 import platform
 import time
+import traceback
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from cls_core.config.schema import RunConfig
 from cls_core.data.dataset import Dataset
 from cls_core.models.folder import model_files
+from cls_core.models.screening import screen_encoder, screen_sample
 from cls_core.runtime.errors import Diverged, InputError, OutOfMemory, WorkFailed, first_line
+from cls_core.training.frozen import Cache
 from cls_core.training.loop import Trainer
 from cls_core.training.memory import ShrinkingRun
-from cls_core.training.record import merit
+from cls_core.training.record import Variant
 from tune.execution.jobs import Job, Report
-from tune.study.runs import USED_KEYS
+from tune.study.runs import WORST, Outcome, State
+
+CUT_REASON = "cut short by the time budget"
+
+
+class _OutOfTime(Exception):
+    """The deadline has passed, and the study can do without this run."""
 
 
 class Worker:
-    def __init__(self, job: Job, datasets: Mapping[str, Dataset], localise: Callable[[RunConfig], RunConfig]) -> None:
-        self.job, self._datasets, self._localise = job, datasets, localise
+    """`localise` points a config at this machine's copies of local model folders."""
+
+    def __init__(
+        self,
+        job: Job,
+        datasets: Mapping[str, Dataset],
+        cache: Cache,
+        localise: Callable[[RunConfig], RunConfig] = lambda config: config,
+    ) -> None:
+        self.job, self._dataset, self._cache, self._localise = job, datasets[job.data_key], cache, localise
         self.started = self._began = 0.0
         self._run: ShrinkingRun | None = None
+        self._variants: list[Variant] = []
 
     def advance(self) -> Report:
         try:
             report = self._advance()
+        except _OutOfTime:
+            report = Report(self._outcome(State.CUT, reason=CUT_REASON))
         except Exception as error:  # to Tune, an escaping error would look like a dead worker
             is_worded = isinstance(error, WorkFailed | InputError)
-            failure = str(error) if is_worded else f"{type(error).__name__}: {first_line(error)}"
-            report = Report(None, True, self._clock(), failure, isinstance(error, Diverged | OutOfMemory))
-        if report.done:
+            reason = str(error) if is_worded else f"{type(error).__name__}: {first_line(error)}"
+            at_fault = isinstance(error, Diverged | OutOfMemory)
+            outcome = self._outcome(State.FAILED, reason=reason, values_at_fault=at_fault)
+            report = Report(outcome, traceback=traceback.format_exc())
+        if report.outcome.state is not State.RUNNING:
             self._run = None
         return report
 
+    @property
+    def _is_late(self) -> bool:
+        return self.job.deadline is not None and time.time() >= self.job.deadline
+
+    def _pulse(self) -> None:
+        if self._is_late and not self.job.must_give_a_model:
+            raise _OutOfTime
+
     def _on_step(self, trainer: Trainer) -> None:
-        if self.job.deadline is not None and time.time() >= self.job.deadline:
+        if self._is_late and self.job.must_give_a_model:
             trainer.stop_here()
 
-    def _clock(self) -> dict[str, Any]:
+    def _outcome(self, state: State, **facts: Any) -> Outcome:
         now, worker = time.time(), f"{platform.node()}:{os.getpid()}"
-        return {"seconds": now - self.started, "began": self._began, "ended": now, "worker": worker}
+        return Outcome(state, seconds=now - self.started, began=self._began, ended=now, worker=worker, **facts)
+
+    def _start(self) -> ShrinkingRun:
+        job, dataset, config = self.job, self._dataset, self._localise(self.job.config)
+        if job.screen is not None:
+            dataset = screen_sample(dataset, config, with_dev=config.data.fold_dev)
+            self._variants = screen_encoder(config, dataset, job.screen, self._cache, self._pulse)
+            config = config.replace(self._variants[0].settings)
+        return ShrinkingRun(config, dataset, rows=job.fold and job.fold[0], cache=self._cache, pulse=self._pulse)
 
     def _advance(self) -> Report:
-        job = self.job
         if self._run is None:
             self.started = time.time()
-            self._run = ShrinkingRun(self._localise(job.config), self._datasets[job.data_key])
-        evaluation = self._run.advance(self._on_step)
+            self._run = self._start()
+        self._run.advance(self._on_step)
         trainer = self._run.trainer
         self._began = self._began or trainer.ready_at
-        settings = trainer.config.flat()
         facts = {
-            **self._clock(),
-            "used": {key: settings[key] for key in USED_KEYS},
+            "history": list(trainer.history),
+            "resolved": trainer.resolved,
+            "rows": len(trainer.rows) - len(trainer.setup.added_rows),
             "examples_per_second": trainer.examples_per_second,
-            "device": trainer.runtime.device.type,
         }
-        if not trainer.done:
-            return Report(evaluation, False, facts)
-        if job.is_confirmation:
-            return Report(evaluation, True, facts, dev_outcomes=trainer.best_outcomes())
-        could_win = job.merit_to_beat is None or merit(trainer.best.metrics, trainer.metric) > job.merit_to_beat
-        return Report(evaluation, True, facts, files=model_files(trainer) if could_win else {})
+        return self._last_report(trainer, facts) if trainer.done else Report(self._outcome(State.RUNNING, **facts))
+
+    def _last_report(self, trainer: Trainer, facts: dict[str, Any]) -> Report:
+        """A run without dev has no score of its own, so its last evaluation gets that of its fold or its screen."""
+        job, history, predictions, calibration = self.job, facts["history"], None, None
+        if trainer.has_dev:
+            predictions, calibration = trainer.judge(trainer.best_logits, trainer.dataset.dev.targets)
+        elif job.fold:
+            targets = trainer.dataset.known.targets[job.fold[1]]
+            predictions, calibration = trainer.judge(trainer.logits(job.fold[1]), targets)
+            metrics = trainer.problem.score(predictions, targets)
+            history[-1] = replace(history[-1], metrics=metrics, smooth=float(predictions.credits.mean()))
+        elif self._variants:
+            history[-1] = replace(history[-1], metrics=self._variants[0].metrics, smooth=self._variants[0].smooth)
+        if self._variants:
+            merit = (self._variants[0].smooth, -self._variants[0].metrics["loss"])
+        else:
+            merit = trainer.goal.merit(trainer.best) if trainer.has_dev else WORST
+        files = model_files(trainer, job.config) if merit >= job.merit_to_beat else {}
+        state, reason = (State.CUT, CUT_REASON) if trainer.was_stopped else (State.COMPLETE, "")
+        outcome = self._outcome(state, **facts, calibration=calibration, variants=self._variants, reason=reason)
+        return Report(outcome, {name: np.frombuffer(content, np.uint8) for name, content in files.items()}, predictions)

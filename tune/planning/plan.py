@@ -1,151 +1,155 @@
-"""Everything that can be checked before Ray starts, and the plan that results."""
+"""The plan: a search that has passed every check, with its data, and what follows from the two."""
 
-import hashlib
-import re
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from cls_core.config.fields import Role
 from cls_core.config.schema import RunConfig
 from cls_core.data.dataset import Dataset
-from cls_core.runtime.errors import InputError, Problems
+from cls_core.data.splitting import Fold, folds
+from cls_core.runtime.device import choose_device, native_precision
+from cls_core.runtime.errors import printable
 from cls_core.runtime.files import digest
-from cls_core.scoring.metrics import choose_metric
-from cls_core.tasks.interface import prepare_dataset, read_dataset, task_for
-from tune.planning.resources import choose_placement, this_machine
-from tune.planning.search_file import SearchFile, read_search_file
+from cls_core.tasks.catalogue import task_for
+from cls_core.tasks.interface import Cost
+from tune.planning.resources import Node, Placement
+from tune.study.definition import Definition
+from tune.study.runs import short_name
 from tune.study.settings import SearchSettings
 from tune.study.space import Space
 
-# Keys that the data can make invalid, beside those that decide the model's shape.
-_DATA_BOUND_KEYS = ("train.class_weights", "train.threshold")
+_FOLDS, _MOST_ROWS_FOR_FOLDS = 5, 5000
+# `trials: auto` allows this many seconds for each square root of the data's size in characters, within limits.
+_SECONDS_PER_ROOT, _SECONDS_RANGE = 1.0, (120, 780)
+_SLOWDOWN_WITHOUT_BF16 = 2.5
+# Multiplications per second of one core with bf16, until runs have been timed.
+_GUESSED_SPEED = 1e11
+# A worker's libraries; and for each trained weight, itself, its gradient, Adam's two moments and a copy.
+_WORKER_BYTES, _BYTES_PER_TRAINED_WEIGHT = 800e6, 20
 
 
 def data_key(config: RunConfig) -> str:
     """Equal for configs that read the same rows."""
-    settings = config.flat()
-    return digest([settings[key] for key in config.reading_keys])
+    return digest(config.values_with(Role.ROWS))
 
 
 @dataclass(frozen=True)
 class Plan:
+    """Everything that the stages need and that does not change while a search runs."""
+
     name: str
-    experiment: str
-    space: Space
-    settings: SearchSettings
+    definition: Definition
     # By `data_key`; more than one when the space varies the text column or the training file.
     datasets: dict[str, Dataset]
     # Folders that trials read, by the value that names them in a config.
-    folders: dict[str, Path]
+    folders: dict[str, Path] = field(default_factory=dict)
+    # The run settings that the command line fixed, which the screen does not vary either.
+    pinned: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    downloaded_bytes: int = 0
+    # Whether the space leaves its encoders to the screen, with `model.name: screen`.
+    screen_picks_encoder: bool = False
 
-    def dataset(self, config: RunConfig) -> Dataset:
-        return self.datasets[data_key(config)]
+    @property
+    def space(self) -> Space:
+        return self.definition.space
+
+    @property
+    def settings(self) -> SearchSettings:
+        return self.definition.settings
+
+    def dataset(self, config: RunConfig | None = None) -> Dataset:
+        """By default base's. All have the same dev targets."""
+        return self.datasets[data_key(config or self.space.base)]
 
     def simplest(self, config: RunConfig) -> dict[str, Any]:
         """Equal for configs that train the same model."""
         return task_for(config).simplify(config, self.dataset(config)).effective()
 
-    def definition(self) -> dict[str, Any]:
-        """What a study must keep for its trials to stay comparable."""
-        fingerprints = [dataset.fingerprints for dataset in self.datasets.values()]
-        return {
-            "experiment": self.experiment,
-            "base": self.space.base.flat(),
-            "dimensions": [asdict(dimension) for dimension in self.space.dimensions],
-            "settings": self.settings.model_dump(),
-            "data": {part: "+".join(str(found[part]) for found in fingerprints) for part in fingerprints[0]},
-            "folders": {name: _folder_digest(folder) for name, folder in self.folders.items()},
-        }
+    def cost(self, config: RunConfig) -> Cost:
+        return task_for(config).cost(config, self.dataset(config))
 
-    def describe(self) -> str:
-        base, settings = self.dataset(self.space.base), self.settings
-        notes = dict.fromkeys(note for dataset in self.datasets.values() for note in dataset.notes)
-        lines = [f"Study: {self.name}", f"Data: {base.summary()}.", *(f"  {note}" for note in notes)]
+    @property
+    def refits(self) -> bool:
+        return self.dataset().dev_is_held_out if self.settings.refit is None else self.settings.refit
+
+    @cached_property
+    def fold_count(self) -> int:
+        """0 where finalists are compared on fresh seeds instead."""
+        asked, confirm, dataset = self.settings.folds, self.settings.confirm, self.dataset()
+        is_small = dataset.dev_is_held_out and len(dataset.known) < _MOST_ROWS_FOR_FOLDS
+        if not confirm or len(self.datasets) > 1:
+            return 0
+        return int(asked) if asked is not None else _FOLDS * (is_small and confirm.seeds is None)
+
+    @cached_property
+    def folds(self) -> list[Fold]:
+        return folds(self.dataset(), self.fold_count) if self.fold_count else []
+
+    @cached_property
+    def _slowdown(self) -> float:
+        device = choose_device("auto")
+        return _SLOWDOWN_WITHOUT_BF16 if device.type == "cpu" and native_precision(device) == "fp32" else 1
+
+    @property
+    def guessed_speed(self) -> float:
+        return _GUESSED_SPEED / self._slowdown
+
+    @cached_property
+    def usual_seconds(self) -> float:
+        """How long a search of this data may take when nobody has said."""
+        known = self.dataset().known
+        sample = range(0, len(known), max(1, len(known) // 1000))
+        size = len(known) * sum(min(len(known.inputs.describe(row).encode()), 1000) for row in sample) / len(sample)
+        return self._slowdown * min(max(_SECONDS_PER_ROOT * size**0.5, _SECONDS_RANGE[0]), _SECONDS_RANGE[1])
+
+    @property
+    def allowance(self) -> float | None:
+        """The seconds that the stages plan for. Unlike a time budget, it ends no run that has started."""
+        return self.settings.time_budget or (self.usual_seconds if self.settings.trials == "auto" else None)
+
+    def _stages(self) -> list[str]:
+        settings, encoders, metric = self.settings, self.definition.encoders, self.space.base.train.metric
+        lines = [f"Screen: {', '.join(map(short_name, encoders))}, frozen, by leave-one-out."] if encoders else []
+        lines += [f"  {note}" for note in self.notes]
         if not self.space.dimensions:
-            return "\n".join([*lines, f"One run of base, scored by dev {self.space.base.train.metric}."])
+            return [*lines, f"One run of base, scored by dev {metric}."]
+        count = f"up to {settings.most_trials}" if settings.trials == "auto" else settings.trials
         budget = f", within {settings.time_budget:g} s" if settings.time_budget else ""
+        goal = f"smooth dev {metric}" if self.space.base.train.smooth else f"dev {metric}"
         lines.append(
-            f"Search: {settings.trials} trials{budget} for the best dev {self.space.base.train.metric} "
+            f"Tune: {count} trials{budget} for the best {goal} "
             f"(sampler {settings.sampler}, pruner {settings.pruner}); trial 0 is base."
         )
         lines += [f"  {dimension.key}: {dimension.describe()}" for dimension in self.space.dimensions]
-        if settings.confirm:
-            lines.append(
-                f"Then: the best {settings.confirm.top} and base on {settings.confirm.seeds} fresh seeds each."
-            )
-        return "\n".join(lines)
+        if confirm := settings.confirm:
+            rounds = f"{len(self.folds)} folds" if self.folds else f"{confirm.seed_count} fresh seeds"
+            finalists = f"the best {confirm.top}{', the frozen model' if encoders else ''} and base"
+            lines.append(f"Choose: {finalists} on up to {rounds}, while the answer is open.")
+        return lines
 
-
-def model_files_in(folder: Path) -> list[Path]:
-    """What loading reads. A training folder's optimizer states and other formats are left behind."""
-    files = sorted(file for file in folder.iterdir() if file.is_file() and not file.name.startswith("."))
-    skipped = {".pt", ".pth", ".h5", ".msgpack", ".ot", ".onnx", ".py", ".md"}
-    if any(file.suffix == ".safetensors" for file in files):
-        skipped.add(".bin")
-    return [file for file in files if file.suffix not in skipped]
-
-
-def _folder_digest(folder: Path) -> str:
-    hashes = {}
-    for path in model_files_in(folder):
-        with path.open("rb") as file:
-            hashes[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
-    return digest(hashes)
-
-
-def _study_name(file: SearchFile, data: str | Path | None, name: str | None) -> str:
-    if name is None:
-        stems = [file.path.stem, *([Path(data).resolve().stem] if data else [])]
-        return re.sub(r"[^\w.-]+", "_", "-".join(stems)).lstrip(".-")[:100]
-    if not re.fullmatch(r"\w[\w.-]{0,99}", name):
-        raise InputError(f"--name {name!r}: use up to 100 letters, digits, dots, dashes and underscores.")
-    return name
-
-
-def _check_datasets(configs: list[RunConfig], problems: Problems) -> dict[str, Dataset]:
-    groups: dict[str, list[RunConfig]] = {}
-    for config in configs:
-        groups.setdefault(data_key(config), []).append(config)
-    datasets = {}
-    for key, group in groups.items():
-        with problems.collect():
-            datasets[key] = prepare_dataset(read_dataset(group[0]), group)
-    scored_on = {(d.fingerprints["labels"], d.dev.targets.tobytes()) for d in datasets.values()}
-    has_held_out = len(datasets) > 1 and any(dataset.dev_is_held_out for dataset in datasets.values())
-    if len(scored_on) > 1 or has_held_out:
-        problems.add(
-            "The searched data keys give trials different dev rows or labels, so their scores cannot be compared. "
-            "Give a dev file in which every searched column is filled."
+    def _estimates(self, slots: int) -> str:
+        base = self.space.base
+        configs = [base, *(base.replace({"model.name": name}) for name in self.definition.encoders)]
+        costs = list(map(self.cost, configs))
+        work = sum(cost.training_work_per_row for cost in costs) / len(costs) * len(self.dataset().train)
+        seconds = self.allowance or 20 + work / self.guessed_speed * (self.settings.most_trials / max(slots, 1) + 2)
+        memory = _WORKER_BYTES + max(4 * c.parameters + _BYTES_PER_TRAINED_WEIGHT * c.trained_parameters for c in costs)
+        downloads = (
+            f"{self.downloaded_bytes / 1e6:,.0f} MB downloaded" if self.downloaded_bytes else "nothing to download"
         )
-    return datasets
+        minutes = f"{seconds / 60:.0f}" if seconds >= 600 else f"{seconds / 60:.1f}"
+        return f"Estimate: about {minutes} min on CPUs, {memory / 1e9:.1f} GB for each trial, {downloads}."
 
+    def describe(self) -> str:
+        notes = dict.fromkeys(note for dataset in self.datasets.values() for note in dataset.notes)
+        rows = "all rows" if self.refits else "the train rows"
+        scored = ", scored once on test beside base" if self.dataset().test else ""
+        lines = [f"Study: {self.name}", f"Data: {self.dataset().summary()}.", *(f"  {note}" for note in notes)]
+        return printable("\n".join([*lines, *self._stages(), f"Deliver: the winner trained on {rows}{scored}."]))
 
-def make_plan(
-    space_name: str | Path, data: str | Path | None, name: str | None, overrides: Mapping[str, Any], local: bool
-) -> Plan:
-    problems = Problems()
-    file = read_search_file(space_name, overrides, data, problems)
-    space, settings, base = file.space, file.settings, file.space.base
-    with problems.collect():
-        name = _study_name(file, data, name)
-    if not space.dimensions:
-        settings = settings.model_copy(update={"trials": 1, "confirm": None})
-    if base.data.fold_dev:
-        problems.add("data.fold_dev leaves no dev set to rank trials on. Use tune.retrain --fold-dev after the search.")
-    if local:
-        with problems.collect():
-            choose_placement(settings, base.train, this_machine())
-
-    points = space.combinations_of([*base.reading_keys, *base.shape_keys, *_DATA_BOUND_KEYS])
-    configs = [base, *(base.replace(point) for point in points if point)]
-    datasets = _check_datasets(configs, problems)
-    if settings.register_as and any(not dataset.columns.text for dataset in datasets.values()):
-        problems.add("search.register_as: only models that read text columns are logged to MLflow. Remove the key.")
-    problems.raise_if_any()
-
-    assert name is not None
-    metric = choose_metric(base.train.metric, datasets[data_key(base)].labels.problem)
-    folders = {str(folder): folder for config in configs for folder in config.local_folders().values()}
-    space = Space(base.replace({"train.metric": metric}), space.dimensions)
-    return Plan(name, file.path.stem, space, settings, datasets, folders)
+    def describe_resources(self, placement: Placement, nodes: Sequence[Node]) -> str:
+        return f"{placement.describe(nodes)}\n{self._estimates(placement.slots(nodes))}"

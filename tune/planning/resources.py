@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from cls_core.config.schema import Train
+from cls_core.config.sections import Train
 from cls_core.runtime.errors import InputError, listing
 from tune.study.settings import SearchSettings
 
@@ -14,6 +14,8 @@ _MAX_CPUS_PER_TRIAL = 16
 
 @dataclass(frozen=True)
 class Node:
+    """A machine, with the resources that Ray gives it."""
+
     name: str
     cpus: float
     gpus: float
@@ -21,6 +23,8 @@ class Node:
 
 @dataclass(frozen=True)
 class Placement:
+    """What one run asks for, and how many may run at once."""
+
     cpu: float
     gpu: float
     parallel: int | None
@@ -62,7 +66,7 @@ def _default_cpus(settings: SearchSettings, gpu: float, nodes: Sequence[Node]) -
         share = min(node.cpus / (node.gpus * int(1 / gpu + 1e-9)) for node in usable)
         return min(int(share), _MAX_CPUS_PER_GPU_TRIAL) or int(share * 100) / 100 or 0.01
     # One thread a trial is the most efficient, but TPE learns only from trials that have ended.
-    at_once = settings.parallel or min(settings.trials, max(2, settings.trials // 3))
+    at_once = settings.parallel or min(settings.most_trials, max(2, settings.most_trials // 3))
     share = min(sum(node.cpus for node in usable) // at_once, min(node.cpus for node in usable))
     return max(1, min(int(share), _MAX_CPUS_PER_TRIAL))
 

@@ -1,34 +1,42 @@
 """Reads a search file, with the command line laid over it."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
-from cls_core.config.files import anchor_paths, apply_overrides, describe_errors, flatten, parse_config, read_yaml
-from cls_core.config.schema import CONFIG_CLASSES, RunConfig, nest
+from cls_core.config.fields import dotted_fields, nest
+from cls_core.config.files import anchor_paths, apply_overrides, describe_errors, flatten, parse_config
+from cls_core.config.migrations import upgrade_settings
+from cls_core.config.schema import CONFIG_CLASSES, DATA_PATH_KEYS, RunConfig
+from cls_core.config.yaml_text import read_yaml
 from cls_core.runtime.errors import InputError, Problems, listing, suggestion
-from tune.planning.space_parsing import parse_space
-from tune.study.settings import Confirm, Latency, Resources, SearchSettings
+from cls_core.runtime.files import digest
+from tune.planning.space_parsing import SCREENED, dotted_entries, parse_space
+from tune.study.definition import Definition
+from tune.study.settings import SearchSettings
 from tune.study.space import Space
 
 # Beside the package, both in a clone and in an installed wheel.
 SHIPPED_SPACES = Path(__file__).resolve().parents[2] / "search_spaces"
 _SECTIONS = ("base", "space", "search")
-_GROUPS: dict[str, type[BaseModel]] = {"resources": Resources, "confirm": Confirm, "latency": Latency}
-SEARCH_KEYS = [
-    *(f"search.{name}" for name in SearchSettings.model_fields),
-    *(f"search.{group}.{name}" for group, model in _GROUPS.items() for name in model.model_fields),
-]
+SEARCH_KEYS = [key for key, _ in dotted_fields(SearchSettings, "search.")]
 
 
 @dataclass(frozen=True)
 class SearchFile:
+    """A search file as it was understood."""
+
     path: Path
     space: Space
     settings: SearchSettings
+    # The run settings that the command line fixed.
+    pinned: dict[str, Any]
+    # Whether the space has `model.name: screen`.
+    asks_for_screen: bool
+    edition: str | None
 
 
 def find_search_file(name: str | Path) -> Path:
@@ -37,7 +45,7 @@ def find_search_file(name: str | Path) -> Path:
             return path
     shipped = sorted(path.name for path in SHIPPED_SPACES.glob("*.yaml"))
     raise InputError(
-        f"--space {name}: no such file.{suggestion(str(name), shipped)} Shipped spaces: {listing(shipped)}."
+        f"--space {name}: no such file.{suggestion(str(name), shipped, 0.6)} Shipped spaces: {listing(shipped)}."
     )
 
 
@@ -65,12 +73,43 @@ def _valid_part(settings: Mapping[str, Any]) -> RunConfig:
     return config
 
 
+def _as_it_began(content: dict[str, Any], stored: Definition, path: Path) -> dict[str, Any]:
+    """A study goes on with the shipped space that it began with, whatever a later release ships under that name."""
+    base = {key: value for key, value in stored.base.items() if key not in DATA_PATH_KEYS}
+    base.update({key: value for key, value in _section(content, "base", path).items() if key in DATA_PATH_KEYS})
+    space: dict[str, Any] = {dimension.key: dimension.as_entry() for dimension in stored.dimensions}
+    if stored.encoders and "model.name" in space:
+        space["model.name"] = SCREENED
+    return {"base": base, "space": space, "search": stored.settings.model_dump(mode="json")}
+
+
+def _checked_starts(settings: SearchSettings, space: Space, written: Collection[str], source: str) -> SearchSettings:
+    """With each value as the config holds it. A key that the command line took out of the space is passed over."""
+    points = []
+    for point in settings.start:
+        if other := [key for key in point if key not in written]:
+            raise InputError(f"{source}: search.start has {other[0]}, which is not searched. Add it to the space.")
+        checked = parse_config({**space.base.flat(), **point}, f"{source}: search.start").flat()
+        points.append({key: checked[key] for key in point if key in space.keys})
+    return settings.model_copy(update={"start": points})
+
+
 def read_search_file(
-    name: str | Path, overrides: Mapping[str, Any], data: str | Path | None, problems: Problems
+    name: str | Path,
+    overrides: Mapping[str, Any],
+    data: str | Path | None,
+    problems: Problems,
+    stored: Definition | None = None,
 ) -> SearchFile:
-    """Problems go to `problems`, and defaults stand in for the parts that have them."""
+    """Problems go to `problems`, and defaults stand in for the parts that have them.
+
+    `stored` is the definition of the study that this search continues.
+    """
     path = find_search_file(name)
     content = read_yaml(path)
+    edition = digest(content) if path.resolve().parent == SHIPPED_SPACES else None
+    if stored and edition and stored.edition != edition:
+        content, edition = _as_it_began(content, stored, path), stored.edition
     source = f"{name} and --set" if overrides else str(name)
     for key in content:
         if key not in _SECTIONS:
@@ -88,12 +127,20 @@ def read_search_file(
         settings = _parse_settings({**kept, **search_changes}, source)
 
     base_settings = apply_overrides(anchor_paths(_section(content, "base", path), path.parent), changes, data)
+    if stored:
+        kept = upgrade_settings({"task": stored.base["task"]}, stored.first_format, "The study")
+        base_settings = (
+            {**kept, **base_settings} if base_settings.get("task", "text") == kept["task"] else base_settings
+        )
     try:
         base = parse_config(base_settings, f"{source}: base")
     except InputError as error:
         problems.found += error.args
         base = _valid_part(base_settings)
-    space = Space(base, [])
+    space, written = Space(base, []), {}
     with problems.collect():
         space = parse_space(content.get("space") or {}, base, changes.keys(), str(name), path.parent)
-    return SearchFile(path, space, settings)
+        written = dotted_entries(content.get("space") or {}, base.flat())
+        settings = _checked_starts(settings, space, written, source)
+    pinned = {key: value for key, value in base.flat().items() if key in changes}
+    return SearchFile(path, space, settings, pinned, written.get("model.name") == SCREENED, edition)

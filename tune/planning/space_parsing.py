@@ -6,21 +6,28 @@ from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Any
 
+from pydantic import StrictBool, StrictFloat, StrictInt, ValidationError
+
+from cls_core.config.fields import Section
 from cls_core.config.files import anchor_path, parse_config, unknown_key
 from cls_core.config.schema import RunConfig
 from cls_core.runtime.errors import InputError, Problems, listing, suggestion
 from tune.study.space import Dimension, Space
 
-_FIELDS = ("choices", "low", "high", "log", "step", "when")
-_SAME_SCORE = "trials must be scored on the same dev rows by the same metric"
-NOT_SEARCHABLE = {
-    **dict.fromkeys(("task", "train.metric", "data.path", "data.dev", "data.label", "data.problem"), _SAME_SCORE),
-    **dict.fromkeys(("data.dev_fraction", "data.fold_dev", "data.encoding", "data.header"), _SAME_SCORE),
-    "data.label_separator": _SAME_SCORE,
-    "data.test": "test data must not influence the search",
-    "train.device": "search.resources decides it",
-    "train.threads": "search.resources decides it",
-}
+# As the value of `model.name` in a space, this stands for the encoders that the screen stage finds best.
+SCREENED = "screen"
+Number = StrictInt | StrictFloat
+
+
+class _Entry(Section):
+    """One key's entry in the space, as it is written."""
+
+    choices: Any = None
+    low: Number | None = None
+    high: Number | None = None
+    log: StrictBool = False
+    step: Number | None = None
+    when: dict[str, Any] | None = None
 
 
 def dotted_entries(section: Mapping[Any, Any], base_keys: Collection[str]) -> dict[str, Any]:
@@ -34,9 +41,12 @@ def dotted_entries(section: Mapping[Any, Any], base_keys: Collection[str]) -> di
 
 
 class _Parser:
-    def __init__(self, base: RunConfig, source: str, folder: Path) -> None:
+    """Checks each entry against the run config's own schema."""
+
+    def __init__(self, entries: Mapping[Any, Any], base: RunConfig, source: str, folder: Path) -> None:
         self.base, self.source, self.folder = base, source, folder
         self.settings = base.flat()
+        self.entries = dotted_entries(entries, self.settings)
 
     def refuse(self, key: str, problem: str) -> InputError:
         return InputError(f"{self.source}: space: {key} {problem}")
@@ -64,40 +74,50 @@ class _Parser:
     def dimension(self, key: str, entry: Any) -> Dimension:
         if key not in self.settings:
             raise InputError(unknown_key(key, f"{self.source}: space", self.settings))
-        if key in NOT_SEARCHABLE:
-            raise self.refuse(key, f"cannot be searched, since {NOT_SEARCHABLE[key]}. Set it in base.")
+        if reason := self.base.why_not_searchable(key):
+            raise self.refuse(key, f"cannot be searched, since {reason}. Set it in base.")
+        if key == "model.name" and entry == SCREENED:
+            # The plan puts the encoders in.
+            return Dimension(key, [self.settings[key]])
         if isinstance(entry, list):
             entry = {"choices": entry}
         if not isinstance(entry, Mapping):
             raise self.refuse(
                 key, f"needs a list of choices or {{low: ..., high: ...}}. Put the fixed {entry!r} in base."
             )
-        if unknown := [str(name) for name in entry if name not in _FIELDS]:
-            raise self.refuse(
-                key, f"has the field {unknown[0]!r}.{suggestion(unknown[0], _FIELDS)} It takes {listing(_FIELDS)}."
-            )
-        when = self.condition(key, entry.get("when") or {})
+        written = self.validated(key, entry)
+        when = self.condition(key, written.when or {})
         if "choices" not in entry:
-            return replace(self.range(key, entry), when=when)
+            return replace(self.range(key, written), when=when)
         if entry.keys() - {"choices", "when"}:
             raise self.refuse(key, "has both choices and a range. Keep one.")
-        return Dimension(key, self.checked_all(key, entry["choices"]), when=when)
+        return Dimension(key, self.checked_all(key, written.choices), when=when)
 
-    def range(self, key: str, entry: Mapping[str, Any]) -> Dimension:
-        given = [entry.get("low"), entry.get("high"), entry.get("step", 1)]
-        if not all(isinstance(number, int | float) and not isinstance(number, bool) for number in given):
-            raise self.refuse(key, "needs numbers for low and high (and step, if given).")
-        low, high, step, log = entry["low"], entry["high"], entry.get("step"), entry.get("log", False)
+    def validated(self, key: str, entry: Mapping[str, Any]) -> _Entry:
+        try:
+            return _Entry.model_validate(entry)
+        except ValidationError as error:
+            detail, valid = error.errors()[0], list(_Entry.model_fields)
+            name = str(detail["loc"][0])
+            if name not in valid:
+                raise self.refuse(
+                    key, f"has the field {name!r}.{suggestion(name, valid, 0.5)} It takes {listing(valid)}."
+                ) from None
+            wanted = {"log": "true or false", "when": "it like {adversarial.method: [fgm, pgd]}"}.get(name, "a number")
+            raise self.refuse(key, f"has {name}: {entry[name]!r}. Write {wanted}.") from None
+
+    def range(self, key: str, entry: _Entry) -> Dimension:
+        low, high, step, log = entry.low, entry.high, entry.step, entry.log
+        if low is None or high is None:
+            raise self.refuse(key, "needs numbers for low and high, or a list of choices.")
         ends = self.checked_all(key, [low, high])
-        if not isinstance(log, bool):
-            raise self.refuse(key, f"has log: {log!r}. Write true or false.")
         if not low < high:
             raise self.refuse(
                 key, f"has low {low:g} and high {high:g}. Make low the smaller, or fix the value in base."
             )
         if log and (low <= 0 or step):
             raise self.refuse(key, "has log: true, which needs a low above 0 and no step.")
-        kind = float if isinstance(ends[0], float) else int
+        kind = float if any(isinstance(end, float) for end in ends) else int
         if step is not None and (not 0 < step <= high - low or kind(step) != step):
             raise self.refuse(key, f"has a step of {step:g}, which does not fit its range and type.")
         dimension = Dimension(key, None, kind(low), kind(high), log, step and kind(step))
@@ -105,17 +125,21 @@ class _Parser:
             raise self.refuse(key, f"does not reach {high:g} in steps of {step:g} from {low:g}. Change high or step.")
         if isinstance(ends[0], list):
             # A number that stands for a list, such as a depth.
-            return Dimension(key, self.checked_all(key, dimension.checked_values()))
+            return Dimension(key, self.checked_all(key, dimension.listed(256)))
         return dimension
 
-    def condition(self, key: str, when: Any) -> dict[str, list[Any]]:
-        """The file's condition, narrowed by the one under which the key has any effect."""
-        if not isinstance(when, Mapping):
-            raise self.refuse(key, "needs a `when` like {adversarial.method: [fgm, pgd]}.")
+    def condition(self, key: str, when: Mapping[str, Any]) -> dict[str, list[Any]]:
+        """The file's condition, narrowed by the ones under which the key has any effect."""
         entries = dotted_entries(when, self.settings)
         condition = {other: self.checked_all(other, allowed) for other, allowed in entries.items()}
-        for other, allowed in self.base.conditions.get(key, {}).items():
-            condition[other] = [value for value in condition.get(other, allowed) if value in allowed]
+        for rule in self.base.conditions(key):
+            entry = self.entries.get(rule.key)
+            choices = entry.get("choices") if isinstance(entry, Mapping) else entry
+            possible = [*(choices if isinstance(choices, list) else []), self.settings[rule.key]]
+            # A rule that names the values to avoid is left out where none of them can occur.
+            if rule.holds or not all(map(rule.allows, possible)):
+                values = condition.get(rule.key, rule.values if rule.holds else dict.fromkeys(possible))
+                condition[rule.key] = list(filter(rule.allows, values))
         return condition
 
     def ordered(self, dimensions: Mapping[str, Dimension]) -> list[Dimension]:
@@ -147,9 +171,9 @@ def parse_space(entries: Any, base: RunConfig, pinned: Collection[str], source: 
     """`pinned` keys were set on the command line: they, and the keys that then never apply, are not searched."""
     if not isinstance(entries, Mapping):
         raise InputError(f"{source}: space should hold lines like `train.lr: {{low: 1e-5, high: 1e-4, log: true}}`.")
-    parser, problems, dimensions = _Parser(base, source, folder), Problems(), {}
+    parser, problems, dimensions = _Parser(entries, base, source, folder), Problems(), {}
     refused = set()
-    for key, entry in dotted_entries(entries, parser.settings).items():
+    for key, entry in parser.entries.items():
         refused.add(key)
         with problems.collect():
             dimensions[key] = parser.dimension(key, entry)

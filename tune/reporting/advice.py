@@ -5,13 +5,19 @@ import statistics
 from collections.abc import Iterator
 
 import optuna
-from optuna.trial import create_trial
+from optuna.distributions import FloatDistribution
+from optuna.trial import TrialState, create_trial
 from pydantic import ValidationError
 
+from cls_core.data.dataset import Split
+from cls_core.data.splitting import FEWEST_ROWS_TO_SPLIT
+from cls_core.runtime.errors import listing
 from cls_core.runtime.terminal import show
 from cls_core.scoring.metrics import direction
+from cls_core.scoring.problem import Problem
+from tune.stages.sampling import new_optuna_study, optuna_params
 from tune.study.record import Study
-from tune.study.runs import Run
+from tune.study.runs import Kind, Run, State
 from tune.study.space import Dimension
 
 _EDGE_SHARE = 0.05
@@ -24,34 +30,47 @@ _MAX_ANALYSED_TRIALS = 200
 
 def scored_view(study: Study) -> optuna.Study:
     """Every trial that has a score, as a complete one: Optuna's analyses pass over pruned trials."""
-    view = optuna.create_study(direction=study.optuna.direction)
-    current = {dimension.key: dimension.distribution for dimension in study.space.dimensions}
-    for trial in study.finished():
-        params = study.row(trial.number).params
-        state = optuna.trial.TrialState.FAIL if trial.score is None else optuna.trial.TrialState.COMPLETE
-        distributions = {key: current[key] for key in params}
-        view.add_trial(create_trial(state=state, value=trial.score, params=params, distributions=distributions))
+    view = new_optuna_study("maximize" if direction(study.metric) > 0 else "minimize")
+    for trial in study.trials:
+        params, score = optuna_params(study.space.dimensions, trial.point), trial.score
+        state, score = (
+            (TrialState.FAIL, None) if score is None or trial.state is State.CUT else (TrialState.COMPLETE, score)
+        )
+        values, distributions = {d.key: v for d, v in params}, {d.key: d.distribution for d, _ in params}
+        view.add_trial(create_trial(state=state, value=score, params=values, distributions=distributions))
     return view
 
 
-def importances(view: optuna.Study) -> dict[str, float]:
+def importances(study: Study, view: optuna.Study) -> dict[str, float]:
     """fANOVA's shares, for the keys that apply to every trial. Empty where there is too little variation to tell."""
     # Base may lie outside the space, and a key that one trial lacks would be left out.
     rows = [row for row in view.get_trials(deepcopy=False)[1:] if row.value is not None]
     if len(rows) < 4 or len({row.value for row in rows}) < 2:
         return {}
-    sampled = optuna.create_study(direction=view.direction)
-    sampled.add_trials(rows[-_MAX_ANALYSED_TRIALS:])
+    # fANOVA takes every range as linear, which would give the top decade of a log range nine tenths of the weight.
+    logs = {d.key: FloatDistribution(math.log(d.low), math.log(d.high)) for d in study.space.dimensions if d.log}
+    sampled = new_optuna_study(view.direction.name.lower())
+    for row in rows[-_MAX_ANALYSED_TRIALS:]:
+        params = {key: math.log(value) if key in logs else value for key, value in row.params.items()}
+        distributions = {key: logs.get(key, distribution) for key, distribution in row.distributions.items()}
+        sampled.add_trial(create_trial(value=row.value, params=params, distributions=distributions))
     evaluator = optuna.importance.FanovaImportanceEvaluator(n_trees=32, seed=0)
     shares = optuna.importance.get_param_importances(sampled, evaluator=evaluator)
     return {key: float(share) for key, share in shares.items()}
+
+
+def rare_class_advice(problem: Problem, name: str, split: Split | None) -> str:
+    """`split` holds the rows that the verdict rests on."""
+    support = problem.support(split.targets).tolist() if split else []
+    rare = [f"{label} ({n})" for label, n in zip(problem.names, support, strict=False) if n < FEWEST_ROWS_TO_SPLIT]
+    return f"These classes have too few {name} rows to judge: {listing(rare)}." if rare else ""
 
 
 def _was_explored(dimension: Dimension, trials: list[Run]) -> bool:
     """Early scores alone do not show that a key is idle: regularisers and attacks pay late."""
     ours = [trial for trial in trials if dimension.key in trial.point]
     tried = [trial.point[dimension.key] for trial in ours]
-    completed = [trial.point[dimension.key] for trial in ours if trial.state == "complete"]
+    completed = [trial.point[dimension.key] for trial in ours if trial.state is State.COMPLETE]
     covers_choices = all(tried.count(choice) >= 2 and choice in completed for choice in dimension.choices or [])
     return len(tried) >= _TRIALS_TO_JUDGE_IMPORTANCE and len(completed) >= _FEWEST_COMPLETE and covers_choices
 
@@ -78,7 +97,8 @@ def _edge(dimension: Dimension, winner: Run) -> str | None:
 def advise(study: Study, winner: Run, importance: dict[str, float], dev_rows: int, dev_error: float) -> Iterator[str]:
     yield from filter(None, (_edge(dimension, winner) for dimension in study.space.dimensions))
 
-    scored = [trial for trial in study.finished() if trial.score is not None]
+    # Start points vary several keys together, which says little about any one of them.
+    scored = [trial for trial in study.finished()[len(study.settings.start) :] if trial.score is not None]
     minor = [
         dimension.key
         for dimension in study.space.dimensions
@@ -87,19 +107,25 @@ def advise(study: Study, winner: Run, importance: dict[str, float], dev_rows: in
     if minor:
         yield f"{', '.join(minor)} did not matter in these {len(scored)} trials. Fix a value, and search the rest."
 
-    if len(study.ranked()) == 1 and (pruned := sum(trial.state == "pruned" for trial in scored)):
+    complete = study.ranked(Kind.TRIAL)
+    if len(complete) == 1 and (pruned := sum(trial.state is State.PRUNED for trial in scored)):
         yield (
-            f"Only trial {winner.number} trained to the end; {pruned} fell behind early and were pruned. To give slow "
+            f"Only {complete[0].name} trained to the end; {pruned} fell behind early and were pruned. To give slow "
             "starters more time, add --set search.pruner=median and raise --trials."
         )
 
     assert winner.outcome is not None
     scores = [direction(study.metric) * evaluation.metrics[study.metric] for evaluation in winner.outcome.history]
-    if len(scores) > 1 and scores[-1] > max(scores[:-1]):
+    # Only the last evaluation has a kernel head, so its score is not on the others' curve.
+    if len(scores) > 1 and scores[-1] > max(scores[:-1]) and not winner.config.has_kernel_head:
         yield "The winner was still improving at its last epoch. Try tune.retrain with a higher --set train.epochs."
 
-    ranked = [trial.merit[0] for trial in study.ranked()]
-    if len(ranked) >= _FEWEST_COMPLETE and (lead := ranked[0] - statistics.median(ranked)) < dev_error:
+    ranked = sorted((direction(study.metric) * (trial.score or 0) for trial in complete), reverse=True)
+    if (
+        not study.space.base.train.smooth
+        and len(ranked) >= _FEWEST_COMPLETE
+        and (lead := ranked[0] - statistics.median(ranked)) < dev_error
+    ):
         yield (
             f"The dev set ({dev_rows:,} rows) is too small to rank these trials: one score is uncertain by "
             f"±{dev_error:.4f}, and the best leads the median by {lead:.4f}. More dev rows would tell them apart."

@@ -6,17 +6,19 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from cls_core.runtime.terminal import format_table, show
-from cls_core.training.record import best_evaluation
+from cls_core.runtime.errors import printable
+from cls_core.runtime.terminal import format_table
 from tune.execution.coordinator import Attempt
-from tune.reporting.summary import column_titles, point_cells, score_text
+from tune.reporting.tables import column_titles, point_cells, score_text, value_text
 from tune.study.record import Study
-from tune.study.runs import Run
+from tune.study.runs import Kind, Run
 
 _FINISHED_ROWS = 12
 
 
 class LiveTable:
+    """Listens to the coordinator."""
+
     def __init__(self, study: Study) -> None:
         self.study = study
         self.console = Console(stderr=True, markup=False, highlight=False)
@@ -39,7 +41,9 @@ class LiveTable:
         self._running.pop(run.name, None)
         assert run.outcome is not None
         if run.outcome.reason or not self.console.is_terminal:
-            values = " ".join(f"{key}={show(value)}" for key, value in run.point.items() if run.seed is None)
+            base = run.base.flat()
+            shown = {k: v for k, v in run.point.items() if run.kind is Kind.TRIAL and v != base[k]}
+            values = " ".join(f"{key.partition('.')[2]}={value_text(key, value)}" for key, value in shown.items())
             parts = [
                 f"{run.name}: {run.state}",
                 score_text(run.score),
@@ -51,7 +55,7 @@ class LiveTable:
         self._draw()
 
     def on_note(self, note: str) -> None:
-        self.console.print(note, soft_wrap=True)
+        self.console.print(printable(note), soft_wrap=True)
 
     def _draw(self) -> None:
         if not self.console.is_terminal:
@@ -61,9 +65,10 @@ class LiveTable:
         rows = [[t.name, t.state, score_text(t.score), *point_cells(t, keys)] for t in best]
         for attempt in self._running.values():
             run, history = attempt.run, attempt.history
-            score = best_evaluation(history, run.metric).metrics[run.metric] if history else None
+            score = run.goal.best(history).metrics[run.goal.metric] if history and history[-1].metrics else None
             state = f"running {history[-1].progress if history else 0:.0%}"
             rows.append([run.name, state, score_text(score), *point_cells(run, keys)])
         table = format_table(["", "state", self.study.metric, *column_titles(keys)], rows)
-        title = f"{len(finished)} of {self.study.settings.trials} trials finished"
+        at_most = "at most " * (self.study.settings.trials == "auto")
+        title = f"{len(finished)} of {at_most}{self.study.settings.most_trials} trials finished"
         self._live.update(Text(f"{title}\n{table}", no_wrap=True, overflow="ellipsis"), refresh=True)

@@ -13,13 +13,15 @@ from optuna.trial import create_trial
 
 from cls_core.runtime.terminal import show
 from cls_core.scoring.metrics import direction
-from tune.reporting.summary import latency_front
+from tune.reporting.tables import latency_front
+from tune.stages.sampling import new_optuna_study
 from tune.study.record import Study
+from tune.study.runs import Run, State
 
 _MAX_CURVES = 100
 _SLICES_IN_A_ROW = 4
 _MAX_MATRIX_CLASSES = 120
-_COLOURS = {"complete": "#3b6fb6", "pruned": "#9aa3ad", "winner": "#d1495b", "base": "#2a9d8f"}
+_COLOURS = {"complete": "#3b6fb6", "pruned": "#9aa3ad", "cut": "#9aa3ad", "winner": "#d1495b", "base": "#2a9d8f"}
 
 
 def _plain(value: Any) -> str:
@@ -27,10 +29,11 @@ def _plain(value: Any) -> str:
 
 
 def best_over_time(study: Study) -> go.Figure:
-    ended = sorted((t.outcome.study_seconds, t.number) for t in study.finished() if t.outcome and t.score is not None)
+    ended = [(t.outcome.study_seconds, t) for t in study.finished() if t.outcome and t.score is not None]
+    ended.sort(key=lambda pair: pair[0])
     figure = go.Figure(layout={"xaxis_title": "seconds", "yaxis_title": f"dev {study.metric}"})
     for state in ("complete", "pruned"):
-        ours = [(seconds, study.trials[number]) for seconds, number in ended if study.trials[number].state == state]
+        ours = [(seconds, trial) for seconds, trial in ended if trial.state == state]
         x, trials = [seconds for seconds, _ in ours], [trial for _, trial in ours]
         names = [trial.name for trial in trials]
         figure.add_scatter(
@@ -46,14 +49,14 @@ def best_over_time(study: Study) -> go.Figure:
     return figure
 
 
-def learning_curves(study: Study, winner: int) -> go.Figure:
+def learning_curves(study: Study, winner: Run) -> go.Figure:
     figure = go.Figure(layout={"xaxis_title": "epoch", "yaxis_title": f"dev {study.metric}"})
-    trials = sorted(study.finished(), key=lambda t: (t.number in (0, winner), t.merit), reverse=True)[:_MAX_CURVES]
+    trials = sorted(study.finished(), key=lambda t: (t.is_base or t is winner, t.merit), reverse=True)[:_MAX_CURVES]
     in_legend = set()
     for trial in reversed([trial for trial in trials if trial.score is not None]):
         assert trial.outcome is not None
-        history, pruned = trial.outcome.history, trial.state == "pruned"
-        kind = "winner" if trial.number == winner else "base" if trial.number == 0 else trial.state
+        history, pruned = trial.outcome.history, trial.state is not State.COMPLETE
+        kind = "winner" if trial is winner else "base" if trial.is_base else str(trial.state)
         figure.add_scatter(
             x=[evaluation.epoch for evaluation in history],
             y=[evaluation.metrics[study.metric] for evaluation in history],
@@ -85,7 +88,7 @@ def _are_numbers(choices: Sequence[Any]) -> bool:
 
 
 def _escaped(view: optuna.Study) -> optuna.Study:
-    safe = optuna.create_study(direction=view.direction)
+    safe = new_optuna_study(view.direction.name.lower())
     for row in view.get_trials(deepcopy=False):
         params, distributions = dict(row.params), dict(row.distributions)
         for key, distribution in row.distributions.items():
@@ -102,14 +105,15 @@ def parameter_plots(study: Study, view: optuna.Study) -> dict[str, list[go.Figur
     seen = {key for row in safe.get_trials(deepcopy=False) if row.value is not None for key in row.params}
     keys = [key for key in study.space.keys if key in seen]
     # A line needs a value on every axis, so keys that apply only sometimes stay out of the second plot.
-    always = [key for key in keys if all(key in trial.point for trial in study.trials.values())]
+    scored = [row for row in safe.get_trials(deepcopy=False) if row.value is not None]
+    always = [key for key in keys if all(key in row.params for row in scored[1:] or scored)]
     plots = {}
     with warnings.catch_warnings(action="ignore"):
         if keys:
             rows = [keys[start : start + _SLICES_IN_A_ROW] for start in range(0, len(keys), _SLICES_IN_A_ROW)]
             slices = [optuna.visualization.plot_slice(safe, row, target_name=study.metric) for row in rows]
             # Each panel would scale its colours to its own trials, though a row has one colour bar.
-            colours = {"cmin": 0, "cmax": max(study.trials)}
+            colours = {"cmin": 0, "cmax": len(study.trials) - 1}
             plots["Score by value"] = [
                 figure.update_traces(marker=colours).update_layout(width=None, height=320) for figure in slices
             ]

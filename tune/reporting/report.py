@@ -10,10 +10,10 @@ import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
 from cls_core.data.dataset import Dataset
-from cls_core.models.predictor import Scores
 from cls_core.runtime.terminal import format_metrics, show
-from cls_core.scoring.metrics import Outcomes
-from tune.reporting import plots, summary
+from cls_core.scoring.problem import Outcomes
+from tune.reporting import plots, tables
+from tune.reporting.verdict import verdict
 from tune.study.record import Study
 from tune.study.runs import Conclusion
 
@@ -22,21 +22,20 @@ _TEXT_CHARACTERS = 400
 _LEADERBOARD_ROWS = 100
 
 
-def _mistakes(dataset: Dataset, outcomes: Outcomes, confidence: np.ndarray | None) -> summary.Grid:
-    """The wrong predictions that the model was surest of; for a regression, the largest errors."""
-    dev, spell = dataset.dev, dataset.labels.spell
-    wrong = np.flatnonzero((outcomes.predicted != dev.targets).reshape(len(dev), -1).any(axis=1))
-    severity = outcomes.losses if confidence is None else confidence
+def _mistakes(dataset: Dataset, outcomes: Outcomes) -> tables.Grid:
+    """The wrong predictions with the largest losses: those that the model was surest of, or furthest off."""
+    dev, problem = dataset.dev, dataset.problem
+    wrong = np.flatnonzero(problem.mistakes(outcomes.predicted, dev.targets))
     rows = [
         [
             dev.inputs.describe(row)[:_TEXT_CHARACTERS],
-            spell(dev.targets[row]),
-            spell(outcomes.predicted[row]),
-            *([] if confidence is None else [f"{confidence[row]:.3f}"]),
+            problem.spell(dev.targets[row]),
+            problem.spell(outcomes.predicted[row]),
+            f"{outcomes.losses[row]:.3f}",
         ]
-        for row in wrong[np.argsort(-severity[wrong], kind="stable")][:_MISTAKES_SHOWN]
+        for row in wrong[np.argsort(-outcomes.losses[wrong], kind="stable")][:_MISTAKES_SHOWN]
     ]
-    return ["input", "true", "predicted", *([] if confidence is None else ["confidence"])], rows
+    return ["input", "true", "predicted", "loss"], rows
 
 
 def _embed(figure: go.Figure) -> str:
@@ -56,17 +55,19 @@ def render_report(
     view: optuna.Study,
     importance: dict[str, float],
     dataset: Dataset,
-    scores: Scores,
-    outcomes: Outcomes,
-    confidence: np.ndarray | None,
+    on_dev: Outcomes | None,
 ) -> str:
+    """`on_dev` holds the winner's predictions from before any refit."""
+    winner, problem = study.runs[conclusion.choice.winner], dataset.problem
+    per_class = problem.per_class(on_dev.predicted, dataset.dev.targets) if on_dev else []
+    confusions = problem.confusions(on_dev.predicted, dataset.dev.targets) if on_dev else []
     figures = {"Best score over time": [plots.best_over_time(study)]}
     if study.settings.latency:
         figures["Score against latency"] = [plots.front_plot(study)]
     if importance:
         figures["Parameter importance"] = [plots.importance_bars(importance)]
     figures.update(plots.parameter_plots(study, view))
-    figures["Learning curves"] = [plots.learning_curves(study, conclusion.winner)]
+    figures["Learning curves"] = [plots.learning_curves(study, winner)]
 
     environment = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
     environment.filters["cell"] = _cell
@@ -74,15 +75,17 @@ def render_report(
         name=study.name,
         metric=study.metric,
         data=dataset.summary(),
-        verdict=summary.verdict(study, conclusion),
+        verdict=verdict(study, conclusion),
         test=conclusion.test and format_metrics(conclusion.test),
+        base_test=conclusion.base_test and format_metrics(conclusion.base_test),
         advice=conclusion.advice,
-        confirmation=conclusion.confirmed and summary.confirmation_table(conclusion),
-        leaderboard=summary.leaderboard(study, _LEADERBOARD_ROWS, conclusion),
-        front=study.settings.latency and summary.front_table(study),
+        encoders=tables.encoder_table(study),
+        rounds=tables.rounds_table(study, conclusion.choice),
+        leaderboard=tables.leaderboard(study, _LEADERBOARD_ROWS, winner, is_final=True),
+        front=study.settings.latency and tables.front_table(study),
         figures={title: list(map(_embed, group)) for title, group in figures.items()},
-        per_class=scores.per_class and (list(scores.per_class[0]), [row.values() for row in scores.per_class]),
-        confusion=scores.confusions and _embed(plots.confusion_matrix(scores.confusions, scores.per_class)),
-        mistakes=_mistakes(dataset, outcomes, confidence),
+        per_class=per_class and (list(per_class[0]), [row.values() for row in per_class]),
+        confusion=confusions and _embed(plots.confusion_matrix(confusions, per_class)),
+        mistakes=on_dev and _mistakes(dataset, on_dev),
         plotly=get_plotlyjs(),
     )

@@ -1,24 +1,80 @@
-"""What a study has left to do, and whether its time budget allows it."""
+"""What every stage is given: the plan, the record, and how much time there is."""
 
 import statistics
 import time
-from collections.abc import Collection
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import ClassVar
 
+from cls_core.config.schema import RunConfig
 from cls_core.runtime.files import digest
-from tune.stages.choose import candidates, missing_runs
+from tune.planning.plan import Plan
 from tune.study.record import Study
-from tune.study.runs import Run
+from tune.study.runs import Kind, Run, State
 from tune.study.weights import Weights
 
-# The search keeps at least this share of a budget; confirmation gets what it needs of the rest.
-_SEARCH_SHARE = 0.5
+# A run that has all cores to itself is this much faster than one of several, or more.
+SPEED_UP_ALONE = 1.6
+# To load an encoder and send a model, whatever the data.
+_SECONDS_PER_PARAMETER = 3e-8
+
+
+class Stage(ABC):
+    """Says what to run next from the study's record alone, so that resuming needs no other state."""
+
+    # The kinds of run that it asks for.
+    kinds: ClassVar[tuple[Kind, ...]]
+
+    def __init__(self, agenda: "Agenda") -> None:
+        self.agenda, self.plan, self.study, self.weights = agenda, agenda.plan, agenda.study, agenda.weights
+
+    @abstractmethod
+    def next_run(self, settled: bool) -> Run | None:
+        """None if it has nothing to start now.
+
+        Until the earlier stages have `settled`, it may only ask for runs that do not depend on their results.
+        """
 
 
 class Agenda:
-    def __init__(self, study: Study, weights: Weights) -> None:
-        self.study, self.weights = study, weights
-        self._spent_before: float = study.fact("seconds", 0.0)
-        self._started = time.monotonic()
+    """Asks the stages in turn, and keeps the study's clock."""
+
+    def __init__(self, plan: Plan, study: Study, stages: Sequence[type[Stage]]) -> None:
+        self.plan, self.study, self.weights = plan, study, Weights(study)
+        # How many runs fit at once. The executor's nodes decide it.
+        self.slots = 1
+        self._spent_before, self._started = study.header.seconds, time.monotonic()
+        self._work: dict[str, float] = {}
+        self._reopen()
+        self._stages = [stage(self) for stage in stages]
+
+    def _reopen(self) -> None:
+        """Trials that were interrupted, or cut while there is now more time, run again. Other runs are asked anew."""
+        for run in list(self.study.runs.values()):
+            if run.state is State.RUNNING or (run.state is State.CUT and not self.is_over):
+                if run.kind is Kind.TRIAL:
+                    self.study.put(replace(run, outcome=None))
+                else:
+                    self.study.forget(run)
+
+    def start_next(self) -> Run | None:
+        """Record the next run, as running. None if none can start before a running one has ended."""
+        settled = True
+        for stage in self._stages:
+            if run := stage.next_run(settled):
+                return self.study.put(run)
+            settled = settled and not any(run.kind in stage.kinds for run in self.study.unfinished())
+        return None
+
+    def has_work(self) -> bool:
+        return bool(self.study.unfinished() or self.start_next())
+
+    @property
+    def request(self) -> str:
+        """Changes when the user asks for more."""
+        definition = self.study.definition
+        return digest([[d.describe() for d in definition.dimensions], definition.settings.model_dump(mode="json")])
 
     @property
     def seconds(self) -> float:
@@ -26,48 +82,52 @@ class Agenda:
         return self._spent_before + time.monotonic() - self._started
 
     @property
-    def seconds_left(self) -> float | None:
-        budget = self.study.settings.time_budget
-        return None if budget is None else budget - self.seconds
-
-    @property
     def deadline(self) -> float | None:
         """By the wall clock, since a job may wait for its worker to start."""
-        left = self.seconds_left
-        return None if left is None else time.time() + left
+        budget = self.study.settings.time_budget
+        return None if budget is None else time.time() + budget - self.seconds
 
-    def _request(self) -> str:
-        return digest([self.study.definition["dimensions"], self.study.definition["settings"]])
+    @property
+    def is_over(self) -> bool:
+        budget = self.study.settings.time_budget
+        return budget is not None and self.seconds >= budget
 
-    def close(self, stage: str, reason: str) -> None:
-        """Start no more `trials` or `confirmations` until the user asks for something else."""
-        self.study.remember(f"closed:{stage}", {"request": self._request(), "reason": reason})
+    def allows(self, seconds: float) -> bool:
+        allowance = self.plan.allowance
+        return allowance is None or self.seconds + seconds <= allowance
 
-    def why_closed(self, stage: str) -> str | None:
-        closed = self.study.fact(f"closed:{stage}")
-        return closed["reason"] if closed and closed["request"] == self._request() else None
+    def _work_of(self, config: RunConfig) -> float:
+        key = digest(config.flat())
+        if key not in self._work:
+            self._work[key] = self.plan.cost(config).training_work_per_row
+        return self._work[key]
 
-    def wants_new_trial(self) -> bool:
-        return len(self.study.trials) < self.study.settings.trials and not self.why_closed("trials")
+    def _speed(self, config: RunConfig) -> float:
+        """Multiplications per second, from the timed runs that are most like this one."""
+        encoder = config.flat().get("model.name")
+        trials = [
+            (run, self._work_of(run.config) * run.outcome.rows / run.seconds)
+            for run in self.study.trials[-20:]
+            if run.outcome and run.state is State.COMPLETE and run.outcome.rows and run.seconds
+        ]
+        screens = [
+            (run, self._work_of(run.config) / run.outcome.variants[0].seconds_per_text)
+            for run in self.study.of_kind(Kind.SCREEN)
+            if run.outcome and run.outcome.variants
+        ]
+        alike = [[s for run, s in runs if run.config.flat().get("model.name") == encoder] for runs in (trials, screens)]
+        speeds = next(filter(None, [*alike, [speed for _, speed in trials + screens]]), [self.plan.guessed_speed])
+        return statistics.median(speeds)
 
-    def has_time_for_trial(self, slots: int) -> bool:
-        left, settings = self.seconds_left, self.study.settings
-        if left is None or not self.study.trials:
-            return True
-        complete = [trial.seconds for trial in self.study.ranked()]
-        if not complete:
-            return left > 0
-        typical, reserve = statistics.median(complete), 0.0
-        if settings.confirm and settings.time_budget:
-            runs = [trial.seconds for trial in candidates(self.study, self.weights)] * settings.confirm.seeds
-            reserve = min(sum(runs) / slots + max(runs, default=0), (1 - _SEARCH_SHARE) * settings.time_budget)
-        return left > typical + reserve
+    def estimate(self, config: RunConfig) -> float:
+        """Seconds for one run of this config, on one slot."""
+        dataset = self.plan.dataset(config)
+        rows = len(dataset.known if config.data.fold_dev else dataset.train)
+        fixed = _SECONDS_PER_PARAMETER * self.plan.cost(config).parameters
+        return fixed + self._work_of(config) * rows / self._speed(config)
 
-    def confirmations(self, running: Collection[tuple[int, int | None]] = ()) -> list[Run]:
-        if self.why_closed("confirmations"):
-            return []
-        return [run for run in missing_runs(self.study, self.weights) if (run.number, run.seed) not in running]
-
-    def has_work(self) -> bool:
-        unfinished = len(self.study.finished()) < len(self.study.trials)
-        return unfinished or self.wants_new_trial() or bool(self.confirmations())
+    def delivery_estimate(self, config: RunConfig) -> float:
+        """Seconds to keep back, should this config win. A frozen encoder's features are in the cache by then."""
+        if not self.plan.refits or not config.takes_steps:
+            return 0.0
+        return self.estimate(config.replace({"data.fold_dev": True})) / (SPEED_UP_ALONE if self.slots > 1 else 1)

@@ -1,85 +1,117 @@
-"""Trains the best trials and base again on fresh seeds, and picks the winner by those runs."""
+"""Which finalist is really best, and is it better than base? Folds or fresh seeds, while the answer is open."""
 
-import io
-import statistics
-from dataclasses import replace
-from pathlib import Path
+from functools import cache
 
-import numpy as np
-
-from cls_core.data.dataset import Dataset
-from cls_core.runtime.files import write_file
-from cls_core.scoring.metrics import Outcomes, direction
-from tune.stages.uncertainty import gain_interval
-from tune.study.record import Study
-from tune.study.runs import Conclusion, Run
-from tune.study.weights import Weights
+from cls_core.scoring.problem import Outcomes
+from tune.stages.agenda import Stage
+from tune.stages.contest import Contest
+from tune.stages.recipes import without_dev
+from tune.stages.uncertainty import metric_scorer
+from tune.study.runs import Choice, Kind, Run, State
 
 _FRESH_SEED_OFFSET = 1000
 
 
-def fresh_seeds(study: Study) -> list[int]:
-    count = study.settings.confirm.seeds if study.settings.confirm else 0
-    return [(study.space.base.train.seed + _FRESH_SEED_OFFSET + index) % 2**32 for index in range(count)]
+class Choose(Stage):
+    """Runs the rounds that the contest asks for, and records its winner."""
 
+    kinds = (Kind.CONFIRM,)
 
-def candidates(study: Study, weights: Weights) -> list[Run]:
-    """Base and the best other trials, or nothing if there is nothing to compare."""
-    top = study.settings.confirm.top if study.settings.confirm else 0
-    base = [trial for trial in study.trials.values() if trial.number == 0 and trial.state == "complete"]
-    chosen = base + [trial for trial in study.ranked() if trial.number][:top]
-    chosen = [trial for trial in chosen if trial.number == 0 or weights.has(trial)]
-    return chosen if len(chosen) > 1 else []
+    def _finalists(self) -> dict[str, Run]:
+        """Base first. A run that was cut short is never among them."""
+        study, confirm, base = self.study, self.study.settings.confirm, self.study.base
+        trials = [trial for trial in study.ranked(Kind.TRIAL) if not trial.is_base][: confirm.top if confirm else 0]
+        others = sorted(trials + study.ranked(Kind.FROZEN)[:1], key=lambda run: run.merit, reverse=True)
+        return {run.name: run for run in [*([base] if base and base.state is State.COMPLETE else []), *others]}
 
+    @property
+    def _folds(self) -> list[int]:
+        """One for each round. Where we held dev out, that was the first fold."""
+        return list(range(self.plan.dataset().dev_is_held_out, len(self.plan.folds)))
 
-def missing_runs(study: Study, weights: Weights) -> list[Run]:
-    """Seed by seed, so that a time budget leaves whole rounds."""
-    chosen = candidates(study, weights)
-    return [
-        replace(trial, seed=seed, outcome=None)
-        for seed in fresh_seeds(study)
-        for trial in chosen
-        if (trial.number, seed) not in study.confirmations
-    ]
+    def _repeat(self, finalist: Run, index: int) -> Run:
+        """Its run in a round, from 0."""
+        if not index or (not self._folds and not finalist.config.takes_steps):
+            # Without steps, every seed gives the same model.
+            return finalist
+        if self._folds:
+            fold = self._folds[index - 1]
+            name, point = f"{finalist.name}, fold {fold + 1} of {len(self.plan.folds)}", without_dev(finalist)
+            return Run(Kind.CONFIRM, name, finalist.base, point, repeats=finalist.name, fold=fold)
+        seed = (finalist.base.train.seed + _FRESH_SEED_OFFSET + index - 1) % 2**32
+        point = {**finalist.settings, "train.seed": seed}
+        return Run(Kind.CONFIRM, f"{finalist.name}, seed {seed}", finalist.base, point, repeats=finalist.name)
 
+    def _stored(self, finalist: Run, index: int) -> Run | None:
+        return self.study.runs.get(self._repeat(finalist, index).name)
 
-def _outcomes_path(study: Study, run: Run) -> Path:
-    return study.folder / "confirmations" / f"trial-{run.number}-seed-{run.seed}.npz"
+    def contest(self) -> Contest:
+        study, plan, finalists = self.study, self.plan, self._finalists()
+        dataset, confirm = plan.dataset(), study.settings.confirm
+        if self._folds:
+            rounds = [dataset.known.targets[plan.folds[fold][1]] for fold in self._folds]
+        else:
+            rounds = [dataset.dev.targets] * (confirm.seed_count if confirm else 0)
 
+        @cache
+        def outcomes(name: str, index: int) -> Outcomes | None:
+            run = self._stored(finalists[name], index)
+            return self.weights.outcomes(run) if run and run.state is State.COMPLETE else None
 
-def save_outcomes(study: Study, run: Run, outcomes: Outcomes) -> None:
-    content = io.BytesIO()
-    np.savez_compressed(content, predicted=outcomes.predicted, losses=outcomes.losses)
-    write_file(_outcomes_path(study, run), content.getvalue())
+        base = study.base if study.base and study.base.name in finalists else None
+        return Contest(
+            costs={name: run.latency_ms or plan.cost(run.config).work_per_row for name, run in finalists.items()},
+            base=base.name if base else None,
+            base_may_win=bool(base and study.may_win(base)),
+            outcomes=outcomes,
+            targets=[dataset.known.targets[dataset.dev_rows], *rounds],
+            has_folds=bool(self._folds),
+            scorer=metric_scorer(dataset.problem, study.metric),
+            contenders=len(study.of_kind(Kind.TRIAL, Kind.SCREEN)) - 1,
+            needs_verdict=not dataset.test,
+        )
 
+    def _has_time(self, runs: list[Run], leader: Run) -> bool:
+        seconds = [self.study.runs[str(run.repeats)].seconds for run in runs]
+        delivery = self.agenda.delivery_estimate(leader.config)
+        return self.agenda.allows(max(*seconds, sum(seconds) / self.agenda.slots) + delivery)
 
-def _load_outcomes(study: Study, run: Run) -> Outcomes:
-    with np.load(_outcomes_path(study, run)) as stored:
-        return Outcomes(stored["predicted"], stored["losses"])
+    def next_run(self, settled: bool) -> Run | None:
+        study, leader = self.study, self.study.leader()
+        if not settled or study.choice() or leader is None:
+            return None
+        finalists = self._finalists()
+        if not study.settings.confirm or len(finalists) < 2 or leader.name not in finalists:
+            study.choose(Choice(study.basis(), leader.name))
+            return None
+        contest = self.contest()
 
+        def has_ended(name: str, index: int) -> bool:
+            """A run of format 1 has no smooth credits, and so is run again."""
+            run = self._stored(finalists[name], index)
+            return bool(
+                run and (run.state is State.FAILED or run.kind is not Kind.CONFIRM or contest.outcomes(name, index))
+            )
 
-def choose_winner(study: Study, weights: Weights, dataset: Dataset) -> Conclusion:
-    top, sign = study.ranked()[0], direction(study.metric)
-    chosen = candidates(study, weights)
-    seeds = [seed for seed in fresh_seeds(study) if all((t.number, seed) in study.confirmations for t in chosen)]
-    runs = {trial.number: [study.confirmations[trial.number, seed] for seed in seeds] for trial in chosen}
-    # A config that fails on another seed is not one to deliver.
-    means = {
-        number: statistics.fmean(run.score or 0 for run in ours)
-        for number, ours in runs.items()
-        if len(ours) >= 2 and all(run.score is not None for run in ours)
-    }
-    eligible = [number for number in means if study.may_win(study.trials[number])]
-    if not eligible:
-        base_score = study.trials[0].score
-        gain = None if base_score is None or top.score is None else sign * (top.score - base_score)
-        return Conclusion(study.basis(), top.number, top.number, [], gain, None)
-
-    # Base comes first, so it wins an exact tie.
-    winner = max(eligible, key=lambda number: round(sign * means[number], 12))
-    confirmed = [{"trial": n, "seeds": seeds, "scores": [run.score for run in ours]} for n, ours in runs.items()]
-    gain, interval = 0.0 if winner == 0 else None, None
-    if winner and 0 in means:
-        ours, base = ([_load_outcomes(study, run) for run in runs[number]] for number in (winner, 0))
-        gain, *interval = gain_interval(ours, base, dataset.dev.targets, dataset.labels, study.metric)
-    return Conclusion(study.basis(), winner, top.number, confirmed, gain, interval)
+        standing = contest.standing(has_ended)
+        index, running = standing.rounds_done + 1, {run.name for run in study.unfinished() if run.kind is Kind.CONFIRM}
+        wanted = [self._repeat(finalists[name], index) for name in standing.open if not has_ended(name, index)]
+        waiting = sorted(
+            (run for run in wanted if run.name not in running), key=lambda run: -finalists[str(run.repeats)].seconds
+        )
+        # A round that has begun is finished, since half of one is of no use.
+        has_begun = any(
+            self._stored(finalists[name], index) for name in standing.open if finalists[name].config.takes_steps
+        )
+        if waiting and not self.agenda.is_over and (has_begun or self._has_time(waiting, finalists[standing.leader])):
+            return waiting[0]
+        if not running:
+            rounds = {
+                name: [run.name for done in range(1, index) if (run := self._stored(finalist, done))]
+                for name, finalist in finalists.items()
+            }
+            remark = (
+                "The time budget ended before the choice was certain." if waiting and study.settings.time_budget else ""
+            )
+            study.choose(Choice(study.basis(), standing.leader, rounds, remark))
+        return None

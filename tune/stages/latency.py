@@ -6,11 +6,12 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from cls_core.config.fields import Role
 from cls_core.config.schema import RunConfig
 from cls_core.data.dataset import Dataset
 from cls_core.runtime.device import Runtime
 from cls_core.runtime.files import digest
-from cls_core.tasks.interface import task_for
+from cls_core.tasks.catalogue import task_for
 from tune.planning.plan import Plan, data_key
 from tune.study.record import Study
 
@@ -24,11 +25,11 @@ def measure_latency(config: RunConfig, dataset: Dataset) -> float:
     It counts the thread's own time and keeps each example's best round, so running trials hardly disturb it.
     """
     sample = dataset.dev.take(np.random.default_rng(0).permutation(len(dataset.dev))[:_SAMPLE_ROWS])
-    setup = task_for(config).build(config, replace(dataset, train=sample, dev=sample))
-    batches = [setup.dev.batch(np.array([row])) for row in range(len(sample))]
-    seconds = np.zeros((_ROUNDS, len(batches)))
-    setup.network.eval()
+    seconds = np.zeros((_ROUNDS, len(sample)))
     with Runtime.choose("cpu", "fp32", 1).active(), torch.no_grad():
+        setup = task_for(config).build(config, replace(dataset, train=sample, dev=sample, aside=None))
+        batches = [setup.examples.batch(np.array([row])) for row in range(len(sample))]
+        setup.network.eval()
         for index in np.ndindex(seconds.shape):
             started = time.thread_time()
             setup.network(batches[index[1]])
@@ -41,7 +42,7 @@ def latency_of(config: RunConfig, plan: Plan, study: Study) -> float | None:
     if study.settings.latency is None:
         return None
     settings = plan.simplest(config)
-    key = f"latency:{digest([data_key(config), [settings.get(name) for name in config.shape_keys]])}"
-    if study.fact(key) is None:
-        study.remember(key, measure_latency(config, plan.dataset(config)))
-    return study.fact(key)
+    key = digest([data_key(config), [settings.get(name) for name in config.keys_with(Role.SHAPE)]])
+    if key not in study.header.latencies:
+        study.update(latencies={**study.header.latencies, key: measure_latency(config, plan.dataset(config))})
+    return study.header.latencies[key]

@@ -2,33 +2,39 @@
 
 from collections.abc import Iterable, Sequence
 
-from cls_core.training.record import Evaluation, merit
+from cls_core.training.record import Evaluation, Goal, Merit
+from tune.study.runs import Run, State
 
-# Stages are tenths of a trial's own schedule, so trials of different lengths line up.
-_STAGES = 10
-# The best merit so far, by stage.
-Curve = dict[int, tuple[float, float]]
-# A trial is judged at its first evaluation from each of these stages on, and one in so many goes on.
+# Tenths of a trial's own schedule, so that trials of different lengths line up.
+_TENTHS = 10
+# The best merit so far, by tenth.
+Curve = dict[int, Merit]
+# A trial is judged at its first evaluation from each of these tenths on, and one in so many goes on.
 _RUNGS: dict[str, dict[int, int]] = {"halving": {2: 4, 4: 2, 6: 2}, "median": {4: 2, 7: 2}, "none": {}}
 _FEWEST_RIVALS = {"halving": 1, "median": 3}
 _CLEARLY_LOWER_LOSS = 0.9
 
 
-def _stage(evaluation: Evaluation) -> int:
-    return evaluation.step * _STAGES // evaluation.total_steps
+def _tenth(evaluation: Evaluation) -> int:
+    return evaluation.step * _TENTHS // evaluation.total_steps
 
 
-def progress_curve(history: Sequence[Evaluation], metric: str, complete: bool = False) -> Curve:
+def progress_curve(history: Sequence[Evaluation], goal: Goal, complete: bool = False) -> Curve:
     """A `complete` trial that stopped early, by patience, keeps its score to the end."""
     if not history:
         return {}
     return {
-        stage: max(merit(evaluation.metrics, metric) for evaluation in history if _stage(evaluation) <= stage)
-        for stage in range(_stage(history[0]), (_STAGES if complete else _stage(history[-1])) + 1)
+        tenth: max(goal.merit(evaluation) for evaluation in history if _tenth(evaluation) <= tenth)
+        for tenth in range(_tenth(history[0]), (_TENTHS if complete else _tenth(history[-1])) + 1)
     }
 
 
-def _overtakes(own: tuple[float, float], other: tuple[float, float]) -> bool:
+def curve_of(trial: Run) -> Curve:
+    history = trial.outcome.history if trial.outcome and trial.best else []
+    return progress_curve(history, trial.goal, complete=trial.state is State.COMPLETE)
+
+
+def _overtakes(own: Merit, other: Merit) -> bool:
     """Small dev sets tie often, and a trial that only equals an earlier one is not worth finishing.
 
     The loss still tells apart trials that all score alike because none has learnt enough yet.
@@ -37,19 +43,28 @@ def _overtakes(own: tuple[float, float], other: tuple[float, float]) -> bool:
     return score > other_score or (score == other_score and negated_loss > _CLEARLY_LOWER_LOSS * other_negated_loss)
 
 
-def should_prune(pruner: str, history: Sequence[Evaluation], metric: str, rivals: Iterable[Curve]) -> bool:
+def _is_catching_up(history: Sequence[Evaluation], goal: Goal, rivals: Sequence[Curve]) -> bool:
+    """Whether its latest rise, fading to nothing by the end, would take it past the best that any rival reached."""
+    if len(history) < 2:
+        return False
+    before, now = (goal.merit(evaluation)[0] for evaluation in history[-2:])
+    slope = (now - before) / (history[-1].progress - history[-2].progress)
+    return slope > 0 and now + slope * (1 - history[-1].progress) / 2 > max(max(c.values())[0] for c in rivals)
+
+
+def should_prune(pruner: str, history: Sequence[Evaluation], goal: Goal, rivals: Iterable[Curve]) -> bool:
     """Asynchronous successive halving over the stored curves, so a restart forgets nothing.
 
     Optuna's pruners do not fit: one ignores pruned and running rivals, and the other compares a trial that
     passes a rung late with those that passed it early.
     """
-    stage = _stage(history[-1])
-    previous = _stage(history[-2]) if len(history) > 1 and not history[-2].in_warmup else 0
-    reached = [one_in for rung, one_in in _RUNGS[pruner].items() if previous < rung <= stage]
+    tenth = _tenth(history[-1])
+    previous = _tenth(history[-2]) if len(history) > 1 and not history[-2].in_warmup else 0
+    reached = [one_in for rung, one_in in _RUNGS[pruner].items() if previous < rung <= tenth]
     if history[-1].in_warmup or not reached:
         return False
-    merits = [curve[stage] for curve in rivals if stage in curve]
-    if len(merits) < _FEWEST_RIVALS[pruner]:
+    curves = [curve for curve in rivals if tenth in curve]
+    if len(curves) < _FEWEST_RIVALS[pruner] or _is_catching_up(history, goal, curves):
         return False
-    own, places = progress_curve(history, metric)[stage], max(1, (len(merits) + 1) // max(reached))
-    return sum(not _overtakes(own, other) for other in merits) >= places
+    own, places = progress_curve(history, goal)[tenth], max(1, (len(curves) + 1) // max(reached))
+    return sum(not _overtakes(own, curve[tenth]) for curve in curves) >= places

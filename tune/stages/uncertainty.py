@@ -1,47 +1,106 @@
-"""How far a dev score, or a difference of two, could be off."""
+"""How far a score, or the difference between two candidates' scores, could be off."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from scipy.special import stdtrit
 
-from cls_core.scoring.metrics import Outcomes, direction, score
-from cls_core.scoring.problem import Labels
+from cls_core.scoring.metrics import direction
+from cls_core.scoring.problem import Outcomes, Problem
+from tune.study.runs import Evidence, Gain
 
 _RESAMPLES = 200
+# Beyond this many different rows, only those with the largest losses are left out in turn.
+_MOST_ROWS_LEFT_OUT = 1500
+
+# From some rows' outcomes and targets to a score of which more is better.
+Scorer = Callable[[Outcomes, np.ndarray], float]
 
 
-def _resampled_variance(statistic: Callable[[np.ndarray], float], rows: int) -> float:
+def metric_scorer(problem: Problem, metric: str) -> Scorer:
+    return lambda outcomes, targets: direction(metric) * problem.score(outcomes, targets)[metric]
+
+
+def smooth_scorer(outcomes: Outcomes, _targets: np.ndarray) -> float:
+    return float(outcomes.credits.mean())
+
+
+def _resampled_variance(statistic: Callable[[np.ndarray], float], rows: np.ndarray) -> float:
     random = np.random.default_rng(0)
-    return float(np.var([statistic(random.integers(rows, size=rows)) for _ in range(_RESAMPLES)], ddof=1))
+    return float(np.var([statistic(random.choice(rows, len(rows))) for _ in range(_RESAMPLES)], ddof=1))
 
 
-def standard_error(outcomes: Outcomes, targets: np.ndarray, labels: Labels, metric: str) -> float:
-    """Of one model's score, had other dev rows been drawn."""
-    return (
-        _resampled_variance(lambda rows: score(outcomes.take(rows), targets[rows], labels)[metric], len(targets)) ** 0.5
-    )
+def standard_error(outcomes: Outcomes, targets: np.ndarray, scorer: Scorer) -> float:
+    """Of one model's score, had other rows been drawn."""
+    return _resampled_variance(lambda rows: scorer(outcomes.take(rows), targets[rows]), np.arange(len(targets))) ** 0.5
 
 
-def gain_interval(
-    winner: Sequence[Outcomes], base: Sequence[Outcomes], targets: np.ndarray, labels: Labels, metric: str
-) -> tuple[float, float, float]:
-    """The mean gain over runs paired by seed, and its 95% interval.
+@dataclass(frozen=True)
+class Difference:
+    """One candidate's score less another's, over runs that are paired by seed and scored on the same rows."""
 
-    The variance between seeds is added to that from resampling the dev rows. Few seeds estimate theirs
-    poorly, which the degrees of freedom (Welch-Satterthwaite) allow for.
-    """
+    ours: Sequence[Outcomes]
+    theirs: Sequence[Outcomes]
+    targets: np.ndarray
+    scorer: Scorer
 
-    def gains(rows: np.ndarray) -> np.ndarray:
-        scores = [[score(run.take(rows), targets[rows], labels)[metric] for run in runs] for runs in (winner, base)]
-        return direction(metric) * (np.array(scores[0]) - scores[1])
+    def _by_seed(self, rows: np.ndarray) -> np.ndarray:
+        scores = [
+            [self.scorer(run.take(rows), self.targets[rows]) for run in runs] for runs in (self.ours, self.theirs)
+        ]
+        return np.subtract(scores[0], scores[1])
 
-    observed = gains(np.arange(len(targets)))
-    from_seeds = observed.var(ddof=1) / len(observed)
-    from_rows = _resampled_variance(lambda rows: gains(rows).mean(), len(targets))
-    variance, gain = from_seeds + from_rows, float(observed.mean())
-    if variance == 0:
-        return gain, gain, gain
-    freedom = variance**2 / (from_seeds**2 / (len(observed) - 1) + from_rows**2 / max(len(targets) - 1, 1))
-    margin = float(stdtrit(freedom, 0.975) * variance**0.5)
-    return gain, gain - margin, gain + margin
+    @cached_property
+    def _observed(self) -> np.ndarray:
+        return self._by_seed(np.arange(len(self.targets)))
+
+    @property
+    def value(self) -> float:
+        return float(self._observed.mean())
+
+    @cached_property
+    def _variances(self) -> tuple[float, float]:
+        """From the seeds, and from the draw of the rows."""
+        seeds = len(self._observed)
+        from_rows = _resampled_variance(lambda rows: self._by_seed(rows).mean(), np.arange(len(self.targets)))
+        return float(self._observed.var(ddof=1)) / seeds if seeds > 1 else 0.0, from_rows
+
+    @property
+    def error(self) -> float:
+        return sum(self._variances) ** 0.5
+
+    def interval(self, contenders: int = 1) -> tuple[float, float]:
+        """At 95%, and wider where these same rows picked ours out of several `contenders` (Bonferroni).
+
+        Few seeds estimate their variance poorly, which the degrees of freedom (Welch-Satterthwaite) allow for.
+        """
+        if not self.error:
+            return self.value, self.value
+        counts = (len(self._observed), len(self.targets))
+        freedom = self.error**4 / sum(v**2 / max(n - 1, 1) for v, n in zip(self._variances, counts, strict=True))
+        margin = float(stdtrit(freedom, 1 - 0.025 / max(contenders, 1))) * self.error
+        return self.value - margin, self.value + margin
+
+    def without_best_row(self) -> "Difference":
+        """Without the one row that favours ours most."""
+        runs, everyone = [*self.ours, *self.theirs], np.arange(len(self.targets))
+        # Rows with the same target and predictions have the same effect, unless the score is the loss.
+        patterns = np.column_stack([self.targets, *(run.predicted for run in runs)])
+        rows = np.unique(patterns, axis=0, return_index=True)[1]
+        rows = rows[np.argsort(-np.max([run.losses[rows] for run in runs], axis=0))[:_MOST_ROWS_LEFT_OUT]]
+        by_loss = np.argmax(sum(run.losses for run in self.theirs) - sum(run.losses for run in self.ours))
+        best = min([*rows, by_loss], key=lambda row: self._by_seed(np.delete(everyone, row)).mean())
+        rest = np.delete(everyone, best)
+        ours, theirs = ([run.take(rest) for run in side] for side in (self.ours, self.theirs))
+        return replace(self, ours=ours, theirs=theirs, targets=self.targets[rest])
+
+    def as_gain(self, evidence: Evidence, contenders: int = 1) -> Gain:
+        interval = self.interval(contenders)
+        if interval[0] <= 0:
+            return Gain(self.value, evidence, interval)
+        rest = self.without_best_row() if len(self.targets) > 1 else None
+        return Gain(
+            self.value, evidence, interval, rest.value if rest else 0.0, bool(rest and rest.interval(contenders)[0] > 0)
+        )

@@ -1,24 +1,21 @@
 """Whether a command may continue a stored study."""
 
-from collections.abc import Mapping
 from typing import Any
 
-from cls_core.config.files import parse_config
 from cls_core.config.schema import DATA_PATH_KEYS
+from tune.study.definition import Definition
 from tune.study.space import Dimension
 
 
-def _base_differences(stored: Mapping[str, Any], asked: Mapping[str, Any]) -> list[str]:
-    # Through the schema, so that keys added since the study began have their defaults.
-    before, now = parse_config(stored["base"]).flat(), asked["base"]
-
-    def content(definition: Mapping[str, Any], value: Any) -> Any:
-        return definition["folders"].get(value, value) if isinstance(value, str) else value
+def _base_differences(stored: Definition, asked: Definition) -> list[str]:
+    def content(definition: Definition, value: Any) -> Any:
+        return definition.folders.get(value, value) if isinstance(value, str) else value
 
     # Data and model folders count by their content, so they may move.
+    before = stored.base
     return [
         f"{key} was {before.get(key)!r}, now {value!r}" if before.get(key) != value else f"the files of {value} changed"
-        for key, value in now.items()
+        for key, value in asked.base.items()
         if key not in DATA_PATH_KEYS and content(stored, before.get(key)) != content(asked, value)
     ]
 
@@ -28,8 +25,8 @@ def _is_same_or_wider(before: Dimension, now: Dimension) -> bool:
     return same_kind and (now.choices is not None or (now.contains(before.low) and now.contains(before.high)))
 
 
-def _space_differences(stored: Mapping[str, Any], asked: Mapping[str, Any]) -> list[str]:
-    before, now = ({entry["key"]: Dimension(**entry) for entry in d["dimensions"]} for d in (stored, asked))
+def _space_differences(stored: Definition, asked: Definition) -> list[str]:
+    before, now = ({dimension.key: dimension for dimension in d.dimensions} for d in (stored, asked))
     return [
         *(f"{key} is no longer searched" for key in before if key not in now),
         *(f"{key} is newly searched" for key in now if key not in before),
@@ -41,15 +38,15 @@ def _space_differences(stored: Mapping[str, Any], asked: Mapping[str, Any]) -> l
     ]
 
 
-def differences(stored: Mapping[str, Any], asked: Mapping[str, Any]) -> list[str]:
+def differences(stored: Definition, asked: Definition) -> list[str]:
     """Empty if the study can go on. Ranges may widen, and search settings other than latency may change."""
-    found = [f"the {part} data changed" for part, value in asked["data"].items() if stored["data"][part] != value]
+    found = [f"the {part} data changed" for part, value in asked.data.items() if stored.data[part] != value]
     found += _base_differences(stored, asked) + _space_differences(stored, asked)
-    if stored["settings"]["latency"] != asked["settings"]["latency"]:
-        found.append(f"search.latency was {stored['settings']['latency']}, now {asked['settings']['latency']}")
+    if stored.settings.latency != asked.settings.latency:
+        found.append(f"search.latency was {stored.settings.latency}, now {asked.settings.latency}")
     found += [
         f"the files of {name} changed"
-        for name, value in asked["folders"].items()
-        if stored["folders"].get(name, value) != value
+        for name, value in asked.folders.items()
+        if stored.folders.get(name, value) != value
     ]
     return list(dict.fromkeys(found))

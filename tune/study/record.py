@@ -1,54 +1,68 @@
-"""The Optuna study on disk: the record of what happened."""
+"""The study: the typed record of what was asked and what happened. Everything else is derived from it."""
 
-import sqlite3
 import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import dataclass, field, fields, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import optuna
 from filelock import FileLock, Timeout
-from optuna.exceptions import StorageInternalError
-from optuna.study import StudyDirection
-from optuna.trial import FrozenTrial, TrialState
-from sqlalchemy import URL
-from sqlalchemy.exc import SQLAlchemyError
+from pydantic import TypeAdapter
+from pydantic_core import to_jsonable_python
 
 from cls_core import __version__
-from cls_core.config.files import check_format_version, parse_config
-from cls_core.runtime.errors import InputError, WorkFailed, first_line, listing, suggestion
-from cls_core.runtime.files import digest, replacing
-from cls_core.scoring.metrics import direction
+from cls_core.config.migrations import FORMAT_VERSION
+from cls_core.config.schema import RunConfig
+from cls_core.runtime.errors import InputError, first_line, listing, suggestion
+from cls_core.runtime.files import PARTIAL_SUFFIX, digest, replacing
 from tune.study.compatibility import differences
-from tune.study.runs import Conclusion, Outcome, Run
+from tune.study.definition import Definition
+from tune.study.migrations import CURRENT_BASIS, up_to_date
+from tune.study.runs import BASE, Choice, Conclusion, Kind, Run, State
 from tune.study.settings import SearchSettings
-from tune.study.space import Dimension, Point, Space
+from tune.study.space import Space
+from tune.study.store import DATABASE, Records, read_records, write_records
 
-STUDY_FORMAT_VERSION = 1
 STUDIES = Path("mlruns") / "studies"
 REPORT = "report.html"
-_DATABASE = "study.db"
-_STORAGE_ERRORS = (StorageInternalError, SQLAlchemyError, sqlite3.Error)
-_CONFIRMATION = "confirmation:"
-
-optuna.logging.set_verbosity(optuna.logging.ERROR)
+_RUN = "run:"
 
 
-def optuna_direction(metric: str) -> StudyDirection:
-    return StudyDirection.MAXIMIZE if direction(metric) > 0 else StudyDirection.MINIMIZE
+@dataclass(frozen=True)
+class Header:
+    """Facts about the study as a whole."""
+
+    id: str
+    created: float
+    versions: dict[str, str]
+    # The working folder. Paths inside it follow when it is moved or copied.
+    home: str
+    # What marks its runs in an MLflow store outside the working folder.
+    shared_id: str
+    # Its running time, over all of its starts.
+    seconds: float = 0.0
+    # The request under which no more trials are started, and why.
+    closed: tuple[str, str] | None = None
+    # Milliseconds per text, by a digest of the network's shape.
+    latencies: dict[str, float] = field(default_factory=dict)
+    # Every trial failed, so the next search of this name starts afresh.
+    gave_up: bool = False
 
 
-def _storage(folder: Path) -> Any:
-    return optuna.storages.get_storage(URL.create("sqlite", database=str(folder / _DATABASE)).render_as_string())
+_runs = TypeAdapter(Run)
+
+
+def _stored(record: Any) -> Any:
+    """A run is stored without base, which the definition holds."""
+    return to_jsonable_python({f.name: getattr(record, f.name) for f in fields(record) if f.type is not RunConfig})
 
 
 def study_names() -> list[str]:
     """The most recently changed comes last."""
-    databases = sorted(STUDIES.glob(f"[!.]*/{_DATABASE}"), key=lambda path: path.stat().st_mtime)
+    databases = sorted(STUDIES.glob(f"[!.]*/{DATABASE}"), key=lambda path: path.stat().st_mtime)
     return [path.parent.name for path in databases]
 
 
@@ -62,70 +76,57 @@ def study_lock(name: str) -> Iterator[None]:
         raise InputError(
             f"Another search is running the study {name}. Wait for it, or choose another --name."
         ) from None
-    try:
-        with held:
-            yield
-    except _STORAGE_ERRORS as error:
-        raise WorkFailed(
-            f"Could not write to the study {name} ({first_line(error.__cause__ or error)}). "
-            "Free disk space and run the same command again."
-        ) from error
+    with held:
+        yield
 
 
 class Study:
-    """Every change is one database transaction, so a kill leaves a state that the next start can continue."""
+    """Reading one changes nothing on disk. To write, hold its lock and use `open_for`."""
 
     def __init__(self, name: str) -> None:
         self.name, self.folder = name, (STUDIES / name).resolve()
-        if not (self.folder / _DATABASE).is_file():
+        if not (self.folder / DATABASE).is_file():
             names = study_names()
             known = f"Studies here: {listing(names)}." if names else "Run this in the folder where the search ran."
             raise InputError(f"There is no study {name} in {STUDIES}.{suggestion(name, names)} {known}")
+        self._on_disk = read_records(self.folder)
         try:
-            self.storage = _storage(self.folder)
-            self.optuna = optuna.load_study(study_name="study", storage=self.storage)
-            self._facts: dict[str, Any] = self.optuna.user_attrs
-        except (*_STORAGE_ERRORS, KeyError) as error:
-            raise InputError(
-                f"{self.folder / _DATABASE} cannot be read ({first_line(error)}). Restore a copy."
-            ) from None
-        check_format_version(self._facts.get("format_version"), STUDY_FORMAT_VERSION, f"The study {name}")
-        self._load()
+            self._load(up_to_date(self._on_disk, f"The study {name}"))
+        except (KeyError, TypeError, ValueError) as error:
+            raise InputError(f"{self.folder / DATABASE} is damaged ({first_line(error)}). Restore a copy.") from None
 
-    def _load(self) -> None:
-        self.definition = self._facts["definition"]
-        dimensions = [Dimension(**entry) for entry in self.definition["dimensions"]]
-        self.space = Space(parse_config(self.definition["base"]), dimensions)
-        self.settings = SearchSettings.model_validate(self.definition["settings"])
-        self.metric = str(self.space.base.train.metric)
-        self.trials: dict[int, Run] = {}
-        self._rows: dict[int, int] = {}
-        for row in self.optuna.get_trials(deepcopy=False):
-            self._rows[row.number] = row._trial_id
-            if drawn := row.user_attrs.get("drawn"):
-                # Until the row is closed the trial has not finished, and it will run again.
-                outcome = Outcome.from_json(row.user_attrs["outcome"]) if row.state.is_finished() else None
-                point = self.space.base_point() if row.number == 0 else drawn["point"]
-                self.trials[row.number] = Run(row.number, self.space.base, point, outcome, None, drawn["latency_ms"])
-        self.confirmations: dict[tuple[int, int], Run] = {}
-        for key, stored in self._facts.items():
-            if key.startswith(_CONFIRMATION):
-                number, seed = map(int, key.removeprefix(_CONFIRMATION).split(":"))
-                outcome = Outcome.from_json(stored)
-                self.confirmations[number, seed] = replace(self.trials[number], seed=seed, outcome=outcome)
+    def _load(self, records: Records) -> None:
+        self.header = TypeAdapter(Header).validate_python(records["header"])
+        self.definition = TypeAdapter(Definition).validate_python(records["definition"])
+        stored = (value for key, value in records.items() if key.startswith(_RUN))
+        self.runs = {run["name"]: _runs.validate_python({**run, "base": self.space.base}) for run in stored}
+        self._choice: Choice | None = TypeAdapter(Choice | None).validate_python(records.get("choice"))
+        self._conclusion: Conclusion | None = TypeAdapter(Conclusion | None).validate_python(records.get("conclusion"))
+        if self._choice and self._conclusion and self._choice.basis == CURRENT_BASIS:
+            self._choice = replace(self._choice, basis=self.basis())
+            self._conclusion = replace(self._conclusion, choice=self._choice)
+
+    def _records(self) -> Records:
+        parts = {"header": self.header, "definition": self.definition}
+        parts.update({"choice": self._choice, "conclusion": self._conclusion})
+        parts.update({_RUN + name: run for name, run in self.runs.items()})
+        return {"format_version": FORMAT_VERSION, **{key: _stored(part) for key, part in parts.items() if part}}
 
     @classmethod
-    def check_continues(cls, name: str, definition: dict[str, Any]) -> "Study | None":
-        """The stored study that this definition continues, or None if it starts one."""
+    def find(cls, name: str) -> "Study | None":
+        """The study that a search of this name continues, or None if it starts one."""
         folder = STUDIES / name
-        if not (folder / _DATABASE).is_file():
-            if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-                raise InputError(f"{folder} holds something other than a study. Choose another --name.")
-            return None
-        study = cls(name)
-        if study.fact("gave_up"):
-            return None  # every trial failed, so there is nothing to keep
-        if changed := differences(study.definition, definition):
+        if (folder / DATABASE).is_file():
+            study = cls(name)
+            return None if study.header.gave_up else study
+        if folder.exists() and (not folder.is_dir() or any(PARTIAL_SUFFIX not in p.name for p in folder.iterdir())):
+            raise InputError(f"{folder} holds something other than a study. Choose another --name.")
+        return None
+
+    @classmethod
+    def check_continues(cls, name: str, definition: Definition) -> "Study | None":
+        study = cls.find(name)
+        if study and (changed := differences(study.definition, definition)):
             raise InputError(
                 f"The study {name} began with other settings: {'; '.join(changed)}. Nothing was changed. "
                 "Start a new study with --name NAME, or undo the change to continue this one."
@@ -133,108 +134,120 @@ class Study:
         return study
 
     @classmethod
-    def open_for(cls, name: str, definition: dict[str, Any]) -> "Study":
-        """Continue or start a study. The caller holds its lock."""
-        study = cls.check_continues(name, definition)
-        if study is not None:
-            if digest(study.definition) != digest(definition):
-                study.remember("definition", definition)
-                study._load()
-            return study
-        with replacing(STUDIES / name) as draft:
-            draft.mkdir()
-            storage = _storage(draft)
-            best = optuna_direction(definition["base"]["train.metric"])
-            created = optuna.create_study(storage=storage, study_name="study", direction=best)
-            versions = {package: version(package) for package in ("torch", "transformers", "ray", "optuna", "mlflow")}
-            facts = {"format_version": STUDY_FORMAT_VERSION, "id": uuid.uuid4().hex, "created": time.time()}
-            for key, value in {
-                **facts,
-                "definition": definition,
-                "versions": {"clstune": __version__, **versions},
-            }.items():
-                created.set_user_attr(key, value)
+    def open_for(cls, name: str, definition: Definition) -> "Study":
+        """Continue or start a study. Starting replaces the record alone, and no other file of the folder."""
+        if study := cls.check_continues(name, definition):
+            records = {**study._records(), "definition": _stored(definition)}
+            if records != study._on_disk:
+                write_records(study.folder / DATABASE, records)
+            return cls(name)
+        versions = {package: version(package) for package in ("torch", "transformers", "ray", "optuna", "mlflow")}
+        identity = uuid.uuid4().hex
+        header = Header(identity, time.time(), {"clstune": __version__, **versions}, str(Path.cwd()), identity)
+        with replacing(STUDIES / name / DATABASE) as draft:
+            records = {"header": _stored(header), "definition": _stored(definition)}
+            write_records(draft, {"format_version": FORMAT_VERSION, **records})
         return cls(name)
 
-    def fact(self, key: str, default: Any = None) -> Any:
-        return self._facts.get(key, default)
+    def _write(self, key: str, record: Any) -> None:
+        write_records(self.folder / DATABASE, {key: _stored(record)})
 
-    def remember(self, key: str, value: Any) -> None:
-        self.optuna.set_user_attr(key, value)
-        self._facts[key] = value
+    def update(self, **changes: Any) -> None:
+        """Change some of the header's fields."""
+        self._write("header", header := replace(self.header, **changes))
+        self.header = header
 
-    def row(self, number: int) -> FrozenTrial:
-        return self.storage.get_trial(self._rows[number])
+    def put(self, run: Run) -> Run:
+        self._write(_RUN + run.name, run)
+        self.runs[run.name] = run
+        return run
 
-    def next_number(self) -> int:
-        """Opens a row for the sampler, or reuses one that was opened and never got its values."""
-        number = len(self.trials)
-        if number not in self._rows:
-            self._rows[number] = self.optuna.ask()._trial_id
-        return number
+    def forget(self, run: Run) -> None:
+        write_records(self.folder / DATABASE, {}, [_RUN + run.name])
+        del self.runs[run.name]
 
-    def start(self, number: int, point: Point, latency_ms: float | None) -> Run:
-        self.storage.set_trial_user_attr(self._rows[number], "drawn", {"point": point, "latency_ms": latency_ms})
-        self.trials[number] = Run(number, self.space.base, point, latency_ms=latency_ms)
-        self.share_with_sampler(self.trials[number])
-        return self.trials[number]
+    def choose(self, choice: Choice) -> None:
+        self._write("choice", choice)
+        self._choice = choice
 
-    def share_with_sampler(self, trial: Run) -> None:
-        known = self.row(trial.number).params
-        for dimension in self.space.dimensions:
-            # Base may lie outside the space.
-            if (
-                dimension.key in trial.point
-                and dimension.key not in known
-                and dimension.contains(trial.point[dimension.key])
-            ):
-                internal = dimension.distribution.to_internal_repr(dimension.to_optuna(trial.point[dimension.key]))
-                self.storage.set_trial_param(self._rows[trial.number], dimension.key, internal, dimension.distribution)
+    def conclude(self, conclusion: Conclusion) -> None:
+        write_records(self.folder / DATABASE, {"choice": _stored(conclusion.choice), "conclusion": _stored(conclusion)})
+        self._choice, self._conclusion = conclusion.choice, conclusion
 
-    def finish(self, run: Run, steer_away: bool = False) -> None:
-        """Record a run that has its outcome. `steer_away` marks a failure as the values' fault."""
-        assert run.outcome is not None
-        if run.seed is not None:
-            self.remember(f"{_CONFIRMATION}{run.number}:{run.seed}", asdict(run.outcome))
-            self.confirmations[run.number, run.seed] = run
-            return
-        row = self._rows[run.number]
-        self.storage.set_trial_user_attr(row, "outcome", asdict(run.outcome))
-        if run.state == "pruned" and run.score is not None:
-            # TPE ranks a pruned trial by how far it got, and then by its score there.
-            self.storage.set_trial_intermediate_value(row, max(run.curve), run.score)
-        if steer_away:
-            # TPE ignores failed rows, but avoids those that break a constraint.
-            optuna.Trial(self.optuna, row).set_constraint("trainable", 1.0)
-        states = {"complete": TrialState.COMPLETE, "pruned": TrialState.PRUNED, "failed": TrialState.FAIL}
-        state = TrialState.PRUNED if steer_away else states[run.state]
-        self.storage.set_trial_state_values(row, state, None if run.score is None else [run.score])
-        self.trials[run.number] = run
+    @property
+    def space(self) -> Space:
+        return self.definition.space
+
+    @property
+    def settings(self) -> SearchSettings:
+        return self.definition.settings
+
+    @property
+    def metric(self) -> str:
+        return str(self.space.base.train.metric)
+
+    def of_kind(self, *kinds: Kind) -> list[Run]:
+        return [run for run in self.runs.values() if run.kind in kinds]
+
+    @property
+    def trials(self) -> list[Run]:
+        """In the order of their numbers."""
+        return self.of_kind(Kind.TRIAL)
+
+    @property
+    def base(self) -> Run | None:
+        return self.runs.get(BASE)
 
     def finished(self) -> list[Run]:
-        return [trial for trial in self.trials.values() if trial.outcome]
+        """The trials that have ended."""
+        return [trial for trial in self.trials if trial.outcome]
 
-    def may_win(self, trial: Run) -> bool:
+    def unfinished(self) -> list[Run]:
+        return [run for run in self.runs.values() if not run.outcome]
+
+    def traceback_path(self, run: Run) -> Path:
+        """Kept here alone, since a traceback can quote the data."""
+        return self.folder / "failures" / f"{run.file_stem}.txt"
+
+    def may_win(self, run: Run) -> bool:
         limit = self.settings.latency_limit
-        return trial.state == "complete" and (limit is None or (trial.latency_ms or 0) <= limit)
+        return run.state is State.COMPLETE and (limit is None or (run.latency_ms or 0) <= limit)
 
-    def ranked(self) -> list[Run]:
-        """The trials that may win, best first. Of equals, the earlier."""
-        return sorted(filter(self.may_win, self.trials.values()), key=lambda trial: trial.merit, reverse=True)
+    def ranked(self, *kinds: Kind) -> list[Run]:
+        """The runs that may win, best first. Of equals, the earlier. By default those that have a dev score."""
+        runs = self.of_kind(*(kinds or (Kind.TRIAL, Kind.FROZEN)))
+        return sorted(filter(self.may_win, runs), key=lambda run: run.merit, reverse=True)
 
     def basis(self) -> str:
-        confirm = self.settings.confirm
-        return digest([len(self.finished()), sorted(self.confirmations), confirm and confirm.model_dump()])
+        """Changes whenever the choice or the delivery might."""
+        settings, candidates = self.settings, self.of_kind(Kind.SCREEN, Kind.FROZEN, Kind.TRIAL)
+        confirm = settings.confirm and [settings.confirm.top, settings.confirm.seed_count]
+        states = sorted((run.name, run.state) for run in candidates)
+        return digest([states, confirm, settings.folds, settings.refit, settings.time_budget])
+
+    def choice(self) -> Choice | None:
+        return self._choice if self._choice and self._choice.basis == self.basis() else None
 
     def conclusion(self) -> Conclusion | None:
         """None while the study is unfinished."""
-        stored = self.fact("conclusion")
-        is_current = stored and stored["basis"] == self.basis() and len(self.finished()) == len(self.trials)
-        return Conclusion(**stored) if is_current else None
+        return self._conclusion if self._conclusion and self._conclusion.choice == self.choice() else None
 
     def leader(self) -> Run | None:
-        """The winner, or the best so far. A confirmed winner stands until a new trial tops all others."""
-        ranked, stored = self.ranked(), self.fact("conclusion")
-        if stored and ranked and ranked[0].number == stored["top"]:
-            return self.trials[stored["winner"]]
-        return ranked[0] if ranked else None
+        """The best candidate by its own score. A screen has no dev score, but is the better bet beside base alone."""
+        ranked, screens = self.ranked(), self.ranked(Kind.SCREEN)
+        candidates = screens if screens and all(run.is_base for run in ranked) else ranked
+        cut = [run for run in self.trials if run.state is State.CUT and run.best]
+        return candidates[0] if candidates else max(cut, key=lambda run: run.merit, default=None)
+
+    def last_conclusion(self) -> Conclusion | None:
+        """The last conclusion holds until there is a new one, unless its winner was cut short and runs again."""
+        winner = self._conclusion and self.runs.get(self._conclusion.choice.winner)
+        return self._conclusion if winner and (winner.state is State.COMPLETE or self.conclusion()) else None
+
+    def winner(self) -> Run | None:
+        """The one definition of the winner: the last conclusion's or, before there is one, the leader."""
+        return self.runs[last.choice.winner] if (last := self.last_conclusion()) else self.leader()
+
+    def delivered(self) -> Run | None:
+        """The run whose weights stand for the winner."""
+        return self.runs.get(last.delivered) if (last := self.last_conclusion()) else self.leader()

@@ -1,36 +1,74 @@
-"""What a study remembers of its runs. Plain data, stored as JSON."""
+"""What a study remembers of its runs, its choice and its end. Plain data, stored as JSON."""
 
+import re
 from dataclasses import dataclass, field
+from enum import StrEnum
 from functools import cached_property
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any
 
-from cls_core.config.schema import RunConfig
-from cls_core.training.record import Evaluation, best_evaluation, merit
-from tune.stages.pruning import Curve, progress_curve
+from cls_core.config.schema import Resolved, RunConfig
+from cls_core.scoring.problem import Calibration
+from cls_core.training.record import Evaluation, Goal, Merit, Variant
 from tune.study.space import Point
 
-State = Literal["complete", "pruned", "failed"]
-# The settings that are only known once a run has ended.
-USED_KEYS = (
-    "train.precision",
-    "train.threads",
-    "train.device",
-    "train.batch_size",
-    "train.grad_accum",
-    "train.stop_step",
-)
+BASE = "trial 0"
+WORST: Merit = (float("-inf"), float("-inf"))
+
+
+class Kind(StrEnum):
+    """Why a run was made."""
+
+    # One frozen encoder, scored in every variant by leave-one-out.
+    SCREEN = "screen"
+    # The screen's best, trained and scored as a trial is.
+    FROZEN = "frozen"
+    # One of Optuna's trials. Trial 0 is base.
+    TRIAL = "trial"
+    # A finalist again, on another fold or seed.
+    CONFIRM = "confirm"
+    # The winner or base, trained to be delivered.
+    FINAL = "final"
+
+
+class State(StrEnum):
+    """How a run ended."""
+
+    RUNNING = "running"
+    COMPLETE = "complete"
+    PRUNED = "pruned"
+    # Ended by the time budget. It says nothing about its config, and runs again when there is more time.
+    CUT = "cut"
+    FAILED = "failed"
+
+
+class Evidence(StrEnum):
+    """The rows on which a verdict compares the winner with base."""
+
+    TEST = "test"
+    FOLDS = "folds"
+    SEEDS = "seeds"
+    # The one dev score of each, which has no interval.
+    DEV = "dev"
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """All that is known of a run once it has ended."""
+
     state: State
     history: list[Evaluation] = field(default_factory=list)
-    # Settings that were decided where it ran: precision, threads, a smaller batch, an early end.
-    used: dict[str, Any] = field(default_factory=dict)
+    resolved: Resolved | None = None
+    calibration: Calibration | None = None
+    # Of a screen, best first.
+    variants: list[Variant] = field(default_factory=list)
+    # How many of the data's rows it was trained on.
+    rows: int = 0
     reason: str = ""
+    # The failure lies in the values tried, and not in the machine or the code.
+    values_at_fault: bool = False
     seconds: float = 0.0
     examples_per_second: float | None = None
-    device: str = ""
     worker: str = ""
     # The worker's clock at the first training step and at the last evaluation.
     began: float = 0.0
@@ -39,58 +77,85 @@ class Outcome:
     recorded: float = 0.0
     study_seconds: float = 0.0
 
-    @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "Outcome":
-        return cls(**{**stored, "history": [Evaluation(**evaluation) for evaluation in stored["history"]]})
+
+def short_name(encoder: str) -> str:
+    return Path(encoder).name
 
 
 @dataclass(frozen=True)
 class Run:
-    """A trial or, with a `seed`, a confirmation run of that trial."""
+    """One job that a stage asked for. Its name is unique in the study, and part of the stored format."""
 
-    number: int
+    kind: Kind
+    name: str
     base: RunConfig
+    # How its config differs from base's.
     point: Point
-    outcome: Outcome | None = None
-    seed: int | None = None
+    # Of a trial.
+    number: int | None = None
+    # The name of the candidate that a confirming or final run repeats.
+    repeats: str | None = None
+    fold: int | None = None
     latency_ms: float | None = None
+    outcome: Outcome | None = None
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Its point, and what a screen found best."""
+        return {**self.point, **(self.outcome.variants[0].settings if self.outcome and self.outcome.variants else {})}
 
     @cached_property
     def config(self) -> RunConfig:
-        seed = {} if self.seed is None else {"train.seed": self.seed}
-        return self.base.replace({**self.point, **seed, **(self.outcome.used if self.outcome else {})})
+        """What was asked."""
+        return self.base.replace(self.settings)
+
+    @cached_property
+    def exact_config(self) -> RunConfig:
+        """With what its machine made of that."""
+        resolved = self.outcome and self.outcome.resolved
+        return self.config.replace(resolved.settings()) if resolved else self.config
 
     @property
-    def name(self) -> str:
-        return f"trial {self.number}" + ("" if self.seed is None else f", seed {self.seed}")
+    def is_base(self) -> bool:
+        return self.number == 0
 
     @property
-    def state(self) -> str:
-        return self.outcome.state if self.outcome else "running"
+    def is_for_base(self) -> bool:
+        return self.repeats == BASE
 
     @property
-    def metric(self) -> str:
+    def file_stem(self) -> str:
+        return re.sub(r"[^\w.]+", "-", self.name)
+
+    @property
+    def state(self) -> State:
+        return self.outcome.state if self.outcome else State.RUNNING
+
+    @property
+    def goal(self) -> Goal:
         assert self.base.train.metric is not None
-        return self.base.train.metric
+        return Goal(self.base.train.metric, self.base.train.smooth or self.kind is Kind.SCREEN)
 
     @cached_property
     def best(self) -> Evaluation | None:
-        """A failed run has no score, however well it began."""
-        scored = self.outcome is not None and self.outcome.state != "failed" and self.outcome.history
-        return best_evaluation(self.outcome.history, self.metric) if scored and self.outcome else None
+        """The evaluation whose weights it keeps. A failed run has none, however well it began."""
+        history = self.outcome.history if self.outcome and self.state is not State.FAILED else []
+        scored = [evaluation for evaluation in history if evaluation.metrics]
+        if not scored:
+            return None
+        return scored[-1] if self.config.has_kernel_head else self.goal.best(scored)
 
     @property
     def score(self) -> float | None:
-        return self.best.metrics[self.metric] if self.best else None
+        return self.best.metrics[self.goal.metric] if self.best else None
+
+    @property
+    def smooth(self) -> float | None:
+        return self.best.smooth if self.best else None
 
     @cached_property
-    def merit(self) -> tuple[float, float]:
-        return merit(self.best.metrics, self.metric) if self.best else (float("-inf"), float("-inf"))
-
-    @cached_property
-    def curve(self) -> Curve:
-        history = self.outcome.history if self.outcome and self.best else []
-        return progress_curve(history, self.metric, complete=self.state == "complete")
+    def merit(self) -> Merit:
+        return self.goal.merit(self.best) if self.best else WORST
 
     @property
     def seconds(self) -> float:
@@ -98,17 +163,38 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Conclusion:
-    """The end of a study, valid while its `basis` is unchanged."""
+class Choice:
+    """The choose stage's result, valid while the study's `basis` is unchanged."""
 
     basis: str
-    winner: int
-    # The trial with the best single score at the time.
-    top: int
-    # Each confirmed trial's dev scores, by seed.
-    confirmed: list[dict[str, Any]]
-    # The winner's advantage over base, and its 95% interval.
-    gain: float | None
-    interval: list[float] | None
+    winner: str
+    # For each finalist, the names of the runs that confirmed it, round by round.
+    rounds: dict[str, list[str]] = field(default_factory=dict)
+    # Why it was made with fewer runs than were wanted, if it was.
+    remark: str = ""
+
+
+@dataclass(frozen=True)
+class Gain:
+    """The winner's advantage over base."""
+
+    value: float
+    evidence: Evidence
+    interval: tuple[float, float] | None = None
+    # The least gain that remains when any one row is left out, and whether its interval still lies above zero.
+    without_one_row: float | None = None
+    is_robust: bool = True
+
+
+@dataclass(frozen=True)
+class Conclusion:
+    """The end of a study."""
+
+    choice: Choice
+    # The name of the run whose weights are in `model/`.
+    delivered: str
+    # None where base has no complete run to compare with.
+    gain: Gain | None
     test: dict[str, float] | None = None
+    base_test: dict[str, float] | None = None
     advice: list[str] = field(default_factory=list)

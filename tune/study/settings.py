@@ -5,14 +5,18 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
-from cls_core.config.schema import Count, NonNegative, Positive, Section, Whole
+from cls_core.config.fields import Count, NonNegative, Positive, Section, Whole
+from cls_core.config.files import flatten
 
 MAX_TRIALS = 10_000
+_AUTO_TRIALS, _AUTO_TRIALS_IN_A_BUDGET = 12, 100
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 _DURATION_PART = r"(\d+(?:\.\d+)?)\s*(s|sec|m|min|h|d)\s*"
 
 
 class Resources(Section):
+    """What each trial asks Ray for."""
+
     cpu: Positive | None = None
     """Cores per trial. Left out, chosen from what the cluster has."""
     gpu: NonNegative | None = None
@@ -27,28 +31,51 @@ class Resources(Section):
 
 
 class Confirm(Section):
+    """Which finalists the choose stage trains again."""
+
     top: Annotated[Count, Field(le=10)] = 2
-    """How many of the best trials are trained again beside `base`. `confirm: false` turns it off."""
-    seeds: Annotated[int, Field(ge=2, le=100)] = 3
-    """Fresh seeds that each of them is trained on."""
+    """How many of the best trials are finalists, beside `base` and the frozen model. `confirm: false` takes the
+    best dev score as it is."""
+    seeds: Annotated[int, Field(ge=2, le=100)] | None = None
+    """The most fresh seeds that a finalist is trained on. Left out: folds where `search.folds` allows, else 3."""
+
+    @property
+    def seed_count(self) -> int:
+        return self.seeds or 3
 
 
 class Latency(Section):
+    """Counts inference cost beside the score."""
+
     limit_ms: Positive | None = None
     """Train only models that take at most this long per text. `latency: true` gives the front instead."""
 
 
 class SearchSettings(Section):
-    trials: Annotated[Count, Field(le=MAX_TRIALS)] = 20
-    """Trials in all, `base` included. Raising it extends a study."""
+    """How much is searched, by which stages, and where."""
+
+    trials: Annotated[Count, Field(le=MAX_TRIALS)] | Literal["auto"] = 20
+    """Trials in all, `base` included. Raising it extends a study. `auto`: as many as fit `time_budget` or, without
+    one, up to 12 within 2 to 13 minutes, by the size of the data."""
     time_budget: Positive | None = None
-    """Time for trials and confirmation, over all starts of the study: `90s`, `30m`, `1h30m`, or seconds."""
+    """Time for all stages, over all starts of the study: `90s`, `30m`, `1h30m`, or seconds."""
+    screen: bool | Annotated[list[str], Field(min_length=1)] | None = None
+    """Score frozen encoders first: `true`, `false`, or a list of them. Left out: where the space has
+    `model.name: screen`."""
+    start: list[dict[str, Any]] = []  # noqa: RUF012
+    """Values of searched keys to try first, in order. The other keys take the screen's best, or base's value."""
+    folds: Annotated[int, Field(ge=2, le=20)] | Literal[False] | None = None
+    """The most folds that finalists are compared on, or `false` for seeds. Left out: 5 where dev was cut out of
+    fewer than 5,000 rows."""
+    refit: bool | None = None
+    """Deliver the winner trained again on train and dev together. Left out: where dev was cut out of train."""
     sampler: Literal["tpe", "random"] = "tpe"
     """How Optuna picks values."""
     startup_trials: Count | None = None
     """Finished trials before TPE takes over from random draws. Left out: a third of `trials`, from 4 to 10."""
     pruner: Literal["halving", "median", "none"] = "halving"
-    """`halving` keeps the best quarter at 20% of training, then half at 40% and 60%; `median`, half at 40% and 70%."""
+    """`halving` keeps the best quarter at 20% of training, then half at 40% and 60%; `median`, half at 40% and 70%.
+    Both spare a trial that is catching up."""
     seed: Whole = 0
     """The sampler's seed."""
     resources: Resources = Resources()
@@ -78,6 +105,15 @@ class SearchSettings(Section):
                 str(value).lower(), value
             )
         return value
+
+    @field_validator("start")
+    @classmethod
+    def _dotted_keys(cls, points: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        return list(map(flatten, points))
+
+    @property
+    def most_trials(self) -> int:
+        return self.trials if self.trials != "auto" else _AUTO_TRIALS_IN_A_BUDGET if self.time_budget else _AUTO_TRIALS
 
     @property
     def latency_limit(self) -> float | None:

@@ -6,17 +6,19 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
-from typing import Any
-
-from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+from typing import TYPE_CHECKING, Any
 
 from cls_core.config.schema import RunConfig
+
+if TYPE_CHECKING:
+    from optuna.distributions import BaseDistribution
 
 # The searched keys' values for one trial.
 Point = dict[str, Any]
 
 _MAX_LISTED_POINTS = 5000
 _MAX_CHECKED_VALUES = 64
+_INTERIOR_VALUES = 8
 
 
 @dataclass(frozen=True)
@@ -25,15 +27,17 @@ class Dimension:
 
     key: str
     choices: list[Any] | None = None
-    low: float = 0
-    high: float = 0
+    low: int | float = 0
+    high: int | float = 0
     log: bool = False
-    step: float | None = None
+    step: int | float | None = None
     # Sampled only while each of these keys has one of the listed values.
     when: dict[str, list[Any]] | None = None
 
     @cached_property
-    def distribution(self) -> BaseDistribution:
+    def distribution(self) -> "BaseDistribution":
+        from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
+
         if self.choices is not None:
             return CategoricalDistribution([self.to_optuna(choice) for choice in self.choices])
         if isinstance(self.low, int):
@@ -69,8 +73,16 @@ class Dimension:
             return None
         return [self.from_optuna(self.low + index * step) for index in range(count)]
 
-    def checked_values(self) -> list[Any]:
-        return self.listed(_MAX_CHECKED_VALUES) or [self.low, self.high]
+    def checked_values(self, interior: bool = False) -> list[Any]:
+        """A long range is stood for by its ends. A limit shows there, but divisibility only in its `interior`."""
+        step = self.step or (1 if isinstance(self.low, int) else 0)
+        inner = [self.low + index * step for index in range(1, _INTERIOR_VALUES) if interior and step]
+        return self.listed(_MAX_CHECKED_VALUES) or [self.low, *inner, self.high]
+
+    def as_entry(self) -> dict[str, Any]:
+        """As a search file spells it."""
+        names = ("low", "high", "log", "step", "when") if self.choices is None else ("choices", "when")
+        return {name: value for name in names if (value := getattr(self, name)) is not None}
 
     def applies(self, settings: Mapping[str, Any]) -> bool:
         return all(settings[key] in allowed for key, allowed in (self.when or {}).items())
@@ -88,6 +100,8 @@ class Dimension:
 
 @dataclass(frozen=True)
 class Space:
+    """Base, and the keys that vary around it."""
+
     base: RunConfig
     # A dimension comes after those that its condition names.
     dimensions: Sequence[Dimension]
@@ -107,8 +121,9 @@ class Space:
                 point[dimension.key] = pick(dimension)
         return point
 
-    def base_point(self) -> Point:
-        return self.draw(lambda dimension: self._base_settings[dimension.key])
+    def point_near(self, values: Mapping[str, Any]) -> Point:
+        """The point with these values, and base's for the other keys."""
+        return self.draw(lambda dimension: values.get(dimension.key, self._base_settings[dimension.key]))
 
     def _combinations(self, values_of: Callable[[Dimension], list[Any]], start: int, point: Point) -> Iterator[Point]:
         if start == len(self.dimensions):
@@ -127,11 +142,11 @@ class Space:
         points = list(islice(self._combinations(lambda d: listed[d.key] or [], 0, {}), _MAX_LISTED_POINTS + 1))
         return points if len(points) <= _MAX_LISTED_POINTS else None
 
-    def combinations_of(self, keys: Sequence[str]) -> list[Point]:
+    def combinations_of(self, keys: Sequence[str], interior: bool = False) -> list[Point]:
         """The reachable combinations of some keys, with ranges represented by their ends."""
         varied = set(keys)
         for dimension in reversed(self.dimensions):
             if dimension.key in varied:
                 varied.update(dimension.when or {})
-        combinations = self._combinations(lambda d: d.checked_values() if d.key in varied else [], 0, {})
+        combinations = self._combinations(lambda d: d.checked_values(interior) if d.key in varied else [], 0, {})
         return list(islice(combinations, _MAX_LISTED_POINTS))

@@ -10,31 +10,34 @@ from urllib.parse import urlparse
 from urllib.request import url2pathname
 
 import cls_core
-from cls_core.models import folder as model_folder
 from cls_core.runtime.files import PARTIAL_SUFFIX, link_or_copy
+from cls_core.tasks.saved_model import WEIGHTS, Description, read_description
 from tune.study.record import Study
+from tune.study.runs import Kind, Run
 from tune.tracking.tracked_runs import PARENT
 from tune.tracking.tracker import Tracker
 
 _REQUIREMENTS = (
-    *("charset-normalizer", "mlflow", "numpy", "pandas", "pyarrow", "pydantic"),
+    *("cachetools", "chardet", "filelock", "mlflow", "numpy", "pandas", "pyarrow", "pydantic"),
     *("ruamel.yaml", "safetensors", "scipy", "tokenizers", "torch", "transformers"),
 )
-_WEIGHTS = Path("artifacts") / "model" / model_folder.WEIGHTS
+_WEIGHTS = Path("artifacts") / "model" / WEIGHTS
 
 
-def _signature(description: model_folder.Description, columns: list[str]) -> Any:
+def _signature(description: Description, columns: list[str]) -> Any:
     from mlflow.models import ModelSignature
     from mlflow.types.schema import Array, ColSpec, DataType, Schema
 
-    labels = description.labels
+    problem = description.problem
     kinds = {bool: DataType.boolean, int: DataType.long, float: DataType.double, str: DataType.string}
-    label: Any = kinds[type(labels.names[0])] if labels.names else DataType.double
+    label: Any = kinds[type(problem.names[0])] if problem.names else DataType.double
     score: Any = DataType.double
-    if labels.problem == "multi_label":
+    if problem.takes_several:
         label, score = Array(label), Array(score)
     outputs: list[Any] = [ColSpec(label, "label", required=False), ColSpec(score, "score", required=False)]
-    return ModelSignature(Schema([ColSpec(DataType.string, name) for name in columns]), Schema(outputs))
+    # Of several text columns, a row needs only one.
+    inputs: list[Any] = [ColSpec(DataType.string, name, required=len(columns) == 1) for name in columns]
+    return ModelSignature(Schema(inputs), Schema(outputs))
 
 
 def _build(folder: Path, scratch: Path, run_id: str, model_id: str) -> Path:
@@ -42,11 +45,11 @@ def _build(folder: Path, scratch: Path, run_id: str, model_id: str) -> Path:
     from mlflow.models import Model
     from mlflow.pyfunc import save_model
 
-    description = model_folder.read_description(folder)
+    description = read_description(folder)
     columns = [str(name) for name in description.columns.text]
     if any(isinstance(name, int) for name in description.columns.text):
-        columns = ["text", "text_pair"][: len(columns)]
-    shutil.copytree(folder, scratch / "model", ignore=shutil.ignore_patterns(model_folder.WEIGHTS))
+        columns = ["text", "text_pair"] if len(columns) == 2 else ["text"]
+    shutil.copytree(folder, scratch / "model", ignore=shutil.ignore_patterns(WEIGHTS))
     with warnings.catch_warnings(action="ignore"):
         save_model(
             str(scratch / "built"),
@@ -69,33 +72,40 @@ def _local_folder(model: Any) -> Path | None:
     return Path(url2pathname(location.path) if location.scheme else model.artifact_location)
 
 
-def _log(study: Study, tracker: Tracker, winner: str) -> Any:
+def _log(study: Study, tracker: Tracker, tags: dict[str, str]) -> Any:
     from mlflow.entities import LoggedModelOutput
 
     client, run_id, folder = tracker.client, tracker.run_id(PARENT), study.folder / "model"
-    tags = {"study": study.name, "trial": winner}
     model = client.create_logged_model(tracker.experiment_id, "model", source_run_id=run_id, tags=tags)
     local = _local_folder(model)
     with tempfile.TemporaryDirectory(dir=study.folder, prefix=".", suffix=PARTIAL_SUFFIX) as scratch:
         built = _build(folder, Path(scratch), run_id, model.model_id)
         if local is None:
-            link_or_copy(folder / model_folder.WEIGHTS, built / _WEIGHTS)
+            link_or_copy(folder / WEIGHTS, built / _WEIGHTS)
         client.log_model_artifacts(model.model_id, str(built))
     if local is not None:
-        link_or_copy(folder / model_folder.WEIGHTS, local / _WEIGHTS)
+        link_or_copy(folder / WEIGHTS, local / _WEIGHTS)
     client.log_outputs(run_id, [LoggedModelOutput(model.model_id, step=len(study.trials))])
     return client.finalize_logged_model(model.model_id, "READY")
 
 
+def _holds(model: Any, tags: dict[str, str], delivered: Run) -> bool:
+    """A model without the tag `weights` is of format 1, where a trial's own weights were delivered."""
+    by_trial = model.tags.get("trial") == tags["trial"] and delivered.kind is Kind.TRIAL
+    return model.tags["weights"] == tags["weights"] if "weights" in model.tags else by_trial
+
+
 def log_winner(study: Study, tracker: Tracker) -> str | None:
     """The model's URI, or None for a model that does not take a table of texts. Safe to repeat."""
-    leader, client = study.leader(), tracker.client
-    if leader is None or not model_folder.read_description(study.folder / "model").columns.text:
+    winner, delivered, client = study.winner(), study.delivered(), tracker.client
+    if winner is None or delivered is None or not read_description(study.folder / "model").columns.text:
         return None
-    run_id, winner = tracker.run_id(PARENT), str(leader.number)
+    run_id, trial = tracker.run_id(PARENT), winner.name if winner.number is None else str(winner.number)
+    # A run that was cut and then trained to its end keeps its name, but not its time.
+    tags = {"study": study.name, "trial": trial, "weights": str(delivered.outcome and delivered.outcome.recorded)}
     logged = client.search_logged_models([tracker.experiment_id], f"source_run_id = '{run_id}'")
-    current = next((m for m in logged if m.tags.get("trial") == winner and str(m.status) == "READY"), None)
-    current = current or _log(study, tracker, winner)
+    current = next((m for m in logged if str(m.status) == "READY" and _holds(m, tags, delivered)), None)
+    current = current or _log(study, tracker, tags)
 
     name = study.settings.register_as
     superseded = [model for model in logged if model.model_id != current.model_id]
@@ -108,7 +118,7 @@ def log_winner(study: Study, tracker: Tracker) -> str | None:
         # A registered model may be in use, so it stays.
         if not versions_of(model):
             client.delete_logged_model(model.model_id)
-            if local := _local_folder(model):
+            if (local := _local_folder(model)) and local.is_relative_to(Path.cwd()):
                 shutil.rmtree(local, ignore_errors=True)
     if not name:
         return current.model_uri

@@ -8,6 +8,8 @@ from mlflow.pyfunc.model import PythonModel
 
 
 class Classifier(PythonModel):
+    """A table of texts in, a table of labels and scores out."""
+
     def load_context(self, context: Any) -> None:
         import cls_core
 
@@ -16,7 +18,7 @@ class Classifier(PythonModel):
         self.columns = context.model_config["columns"]
 
     def predict(self, context: Any, model_input: pd.DataFrame, params: dict[str, Any] | None = None) -> pd.DataFrame:
-        texts = model_input[self.columns].astype(object)
+        texts = model_input.reindex(columns=self.columns).astype(object)
         predictions = self.predictor.predict(texts.where(texts.notna(), None).to_numpy().tolist())
         return pd.DataFrame(predictions, columns=["label", "score"], dtype=object)
 

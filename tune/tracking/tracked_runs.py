@@ -2,30 +2,32 @@
 
 import json
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from cls_core.config.fields import Role
 from cls_core.runtime.files import digest
 from cls_core.runtime.terminal import show
 from cls_core.training.record import Evaluation
-from tune.reporting.summary import column_titles, point_cells, verdict, verdict_word
+from tune.reporting.tables import column_titles, point_cells, value_text
+from tune.reporting.verdict import verdict, verdict_word
 from tune.study.record import REPORT, Study
-from tune.study.runs import USED_KEYS, Run
+from tune.study.runs import Kind, Run, short_name
+from tune.study.weights import BEST_CONFIG
 
 PARENT = "study"
-_STATUSES = {
-    "complete": "FINISHED",
-    "pruned": "KILLED",
-    "failed": "FAILED",
-    "running": "RUNNING",
-    "interrupted": "KILLED",
-}
+# Pruning and a time budget end a run as planned, and the tag `state` tells which it was.
+_STATUSES = {"failed": "FAILED", "running": "RUNNING", "interrupted": "KILLED"}
 _VALUES_IN_NAME = 3
+_EXAMPLES_HEADING = "<h2>Most confident mistakes on dev</h2>"
 
 
 @dataclass(frozen=True)
 class TrackedRun:
+    """One MLflow run as it should be."""
+
     # Unique within the study, so that a run is found again instead of made twice.
     key: str
     parent_key: str | None
@@ -37,11 +39,12 @@ class TrackedRun:
     tags: dict[str, str]
     # Name, value and step.
     metrics: list[tuple[str, float, int]] = field(default_factory=list)
-    artifacts: list[str] = field(default_factory=list)
+    # Text files, by name.
+    artifacts: dict[str, str] = field(default_factory=dict)
 
     @property
     def status(self) -> str:
-        return _STATUSES[self.state]
+        return _STATUSES.get(self.state, "FINISHED")
 
 
 def _text(value: Any) -> str:
@@ -56,11 +59,12 @@ def prefixed(prefix: str, metrics: dict[str, float] | None, step: int = 0) -> li
     return [(f"{prefix}_{name}", value, step) for name, value in (metrics or {}).items()]
 
 
-def curves(history: list[Evaluation], metric: str) -> list[tuple[str, float, int]]:
+def curves(history: Sequence[Evaluation], metric: str) -> list[tuple[str, float, int]]:
     """Named apart from the final metrics, since MLflow's table shows a curve's last value and not its best."""
     return [
         point
         for e in history
+        if e.metrics
         for point in prefixed(
             "curve", {"train_loss": e.train_loss, "loss": e.metrics["loss"], metric: e.metrics[metric]}, e.step
         )
@@ -68,61 +72,99 @@ def curves(history: list[Evaluation], metric: str) -> list[tuple[str, float, int
 
 
 def _shared_tags(study: Study) -> dict[str, str]:
-    versions = {f"version.{name}": number for name, number in study.fact("versions").items()}
-    return {"study": study.name, "data_fingerprint": digest(study.definition["data"]), **versions}
+    versions = {f"version.{name}": number for name, number in study.header.versions.items()}
+    return {"study": study.name, "data_fingerprint": digest(study.definition.data), **versions}
+
+
+def _artifacts(study: Study) -> dict[str, str]:
+    """The report goes without its last section, since no text of the user's data may reach a tracking server."""
+    found = {name: path.read_text("utf-8") for name in (REPORT, BEST_CONFIG) if (path := study.folder / name).exists()}
+    before, heading, _ = found.pop(REPORT, "").partition(_EXAMPLES_HEADING)
+    ending = "<p>They quote the data, so only the report in the study's folder has them.</p></body></html>"
+    return {**found, **({REPORT: before + heading + ending} if heading else {})}
 
 
 def study_run(study: Study, state: str) -> TrackedRun:
     tags = {**_shared_tags(study), "kind": "study", "metric": study.metric}
     tags.update({f"space.{dimension.key}": dimension.describe() for dimension in study.space.dimensions})
-    tags.update({f"search.{key}": _text(value) for key, value in study.definition["settings"].items()})
-    runs = [*study.finished(), *study.confirmations.values()]
-    ended = max((run.outcome.recorded for run in runs if run.outcome), default=study.fact("created"))
+    tags.update({f"search.{key}": _text(value) for key, value in study.settings.model_dump().items()})
+    times = [run.outcome.recorded for run in study.runs.values() if run.outcome]
     # The step grows with the study, so MLflow shows the newest values after an extension.
-    step, metrics, artifacts = len(runs), [], []
-    if (leader := study.leader()) and leader.score is not None:
-        tags["winner_trial"] = str(leader.number)
-        metrics.append(("best_score", leader.score, step))
+    step, metrics, artifacts = len(times), [], {}
+    if (winner := study.winner()) and winner.score is not None:
+        tags["winner_trial"] = winner.name if winner.number is None else str(winner.number)
+        metrics.append(("best_score", winner.score, step))
     if state == "complete" and (conclusion := study.conclusion()):
-        sentence = verdict(study, conclusion)
-        tags.update({"verdict": verdict_word(conclusion), "mlflow.note.content": sentence})
-        ends = dict(zip(("low", "high"), conclusion.interval or [conclusion.gain or 0.0] * 2, strict=True))
-        if conclusion.gain is not None:
-            metrics += [
-                ("gain", conclusion.gain, step),
-                *(prefixed("gain", ends, step) if conclusion.confirmed else []),
-            ]
-        metrics += prefixed("test", conclusion.test, step)
-        artifacts = [str(study.folder / name) for name in (REPORT, "best_config.yaml")]
-    finished = None if state == "running" else ended
-    return TrackedRun(PARENT, None, study.name, state, study.fact("created"), finished, {}, tags, metrics, artifacts)
+        tags.update({"verdict": verdict_word(study, conclusion), "mlflow.note.content": verdict(study, conclusion)})
+        if gain := conclusion.gain:
+            metrics.append(("gain", gain.value, step))
+            metrics += prefixed("gain", dict(zip(("low", "high"), gain.interval or (), strict=False)), step)
+        metrics += prefixed("test", conclusion.test, step) + prefixed("base_test", conclusion.base_test, step)
+        artifacts = _artifacts(study)
+    ended = None if state == "running" else max(times, default=study.header.created)
+    return TrackedRun(PARENT, None, study.name, state, study.header.created, ended, {}, tags, metrics, artifacts)
 
 
-def trial_run(study: Study, run: Run, is_winner: bool = False, unfinished: str = "running") -> TrackedRun:
-    """A confirmation run goes under its trial, so that the study's children are its trials alone."""
-    outcome, settings = run.outcome, run.config.effective()
-    tags, metrics = _shared_tags(study), []
-    if run.seed is None:
-        keys = [key for key in study.space.keys if key in run.point][:_VALUES_IN_NAME]
-        values = " ".join(
-            f"{title}={cell}" for title, cell in zip(column_titles(keys), point_cells(run, keys), strict=True)
+def _title(study: Study, run: Run) -> str:
+    if run.kind is not Kind.TRIAL:
+        return f"confirm {run.name}" if run.kind is Kind.CONFIRM else run.name
+    keys = [key for key in study.space.keys if key in run.point][:_VALUES_IN_NAME]
+    values = (f"{title}={cell}" for title, cell in zip(column_titles(keys), point_cells(run, keys), strict=True))
+    return f"{run.name}: {'base' if run.is_base else ' '.join(values)}"[:200]
+
+
+def _params(run: Run) -> dict[str, str]:
+    """A param cannot change once it is logged, so what is settled only as the run goes waits for its end."""
+    if run.outcome is None and run.kind is Kind.SCREEN:
+        return {}
+    settings = run.exact_config.effective()
+    unsettled = [] if run.outcome else run.config.keys_with(Role.RESOLVED)
+    encoder = {"encoder": short_name(settings["model.name"])} if "model.name" in settings else {}
+    return as_params({**encoder, **{key: value for key, value in settings.items() if key not in unsettled}})
+
+
+def _variant_runs(screen: Run, own: TrackedRun) -> list[TrackedRun]:
+    variants = screen.outcome.variants if screen.outcome else []
+    runs = []
+    for variant in variants:
+        name = " ".join(f"{key.rpartition('.')[2]}={value_text(key, value)}" for key, value in variant.settings.items())
+        scores = {"score": variant.metrics[screen.goal.metric], "smooth": variant.smooth}
+        metrics = [(key, value, 0) for key, value in scores.items()] + prefixed("leave_one_out", variant.metrics)
+        params = {"encoder": own.params["encoder"], **as_params(variant.settings)}
+        tags = {"study": own.tags["study"], "kind": "variant"}
+        runs.append(
+            TrackedRun(f"{own.key}: {name}", own.key, name, "complete", own.started, own.ended, params, tags, metrics)
         )
-        parent, name = PARENT, f"{run.name}: {values if run.number else 'base'}"[:200]
-        tags.update(kind="trial", trial=str(run.number), winner=show(is_winner))
+    return runs
+
+
+def runs_of(
+    study: Study, run: Run, is_winner: bool = False, unfinished: str = "running", history: Sequence[Evaluation] = ()
+) -> list[TrackedRun]:
+    """A run that repeats a candidate goes under that candidate, and a screen's variants go under it."""
+    outcome, parent, name = run.outcome, run.repeats or PARENT, _title(study, run)
+    tags = {**_shared_tags(study), "kind": str(run.kind)}
+    if run.repeats:
+        number = study.runs[run.repeats].number
+        tags["confirms_trial" if run.kind is Kind.CONFIRM else "repeats"] = (
+            run.repeats if number is None else str(number)
+        )
     else:
-        parent, name = f"trial {run.number}", f"confirm {run.name}"
-        tags.update(kind="confirm", confirms_trial=str(run.number))
+        tags.update({"winner": show(is_winner), **({} if run.number is None else {"trial": str(run.number)})})
     if outcome is None:
-        # A param cannot change once it is logged.
-        params = as_params({key: value for key, value in settings.items() if key not in USED_KEYS})
-        return TrackedRun(run.name, parent, name, unfinished, time.time(), None, params, tags)
-    tags.update({key: value for key in ("reason", "device", "worker") if (value := getattr(outcome, key))})
-    finals = {"score": run.score, "seconds": outcome.seconds, "latency_ms": run.latency_ms}
-    finals.update(examples_per_second=outcome.examples_per_second, best_step=run.best.step if run.best else None)
-    metrics += [(key, value, 0) for key, value in finals.items() if value is not None]
-    metrics += prefixed("dev", run.best.metrics if run.best else None) + curves(outcome.history, run.metric)
+        metrics = curves(history, study.metric)
+        return [TrackedRun(run.name, parent, name, unfinished, time.time(), None, _params(run), tags, metrics)]
+    device = outcome.resolved.device if outcome.resolved else ""
+    tags.update({k: v for k, v in {"reason": outcome.reason, "device": device, "worker": outcome.worker}.items() if v})
+    finals = {"score": run.score, "smooth": run.smooth, "best_step": run.best.step if run.best else None}
+    finals.update(seconds=outcome.seconds, latency_ms=run.latency_ms, examples_per_second=outcome.examples_per_second)
+    finals["ms_per_text"] = 1000 * outcome.variants[0].seconds_per_text if outcome.variants else None
+    metrics = [(key, value, 0) for key, value in finals.items() if value is not None]
+    metrics += prefixed("leave_one_out" if outcome.variants else "dev", run.best.metrics if run.best else None)
+    metrics += curves(outcome.history, study.metric)
     started = outcome.recorded - outcome.seconds
-    return TrackedRun(run.name, parent, name, run.state, started, outcome.recorded, as_params(settings), tags, metrics)
+    own = TrackedRun(run.name, parent, name, str(run.state), started, outcome.recorded, _params(run), tags, metrics)
+    return [own, *_variant_runs(run, own)]
 
 
 def retrain_record(study: Study, key: str) -> Path:
@@ -131,13 +173,11 @@ def retrain_record(study: Study, key: str) -> Path:
 
 def all_runs(study: Study, state: str) -> list[TrackedRun]:
     """Parents before their children."""
-    conclusion = study.conclusion()
-    winner = conclusion.winner if conclusion else None
+    winner = study.winner() if study.conclusion() else None
     unfinished = "running" if state == "running" else "interrupted"
-    retrains = sorted(retrain_record(study, "any").parent.glob("*.json"))
-    return [
-        study_run(study, state),
-        *(trial_run(study, trial, trial.number == winner, unfinished) for trial in study.trials.values()),
-        *(trial_run(study, run) for run in study.confirmations.values()),
-        *(TrackedRun(**json.loads(path.read_bytes())) for path in retrains),
-    ]
+    ours = [tracked for run in study.runs.values() for tracked in runs_of(study, run, run is winner, unfinished)]
+    stored = (
+        json.loads(path.read_bytes()) for path in sorted(retrain_record(study, "any").parent.glob("retrain-*.json"))
+    )
+    retrains = [TrackedRun(**{**record, "artifacts": {}}) for record in stored]
+    return [study_run(study, state), *ours, *(run for run in retrains if run.parent_key in study.runs)]

@@ -1,37 +1,24 @@
 """Writes MLflow from the driver, on a thread of its own, so that a slow or absent server holds nothing up."""
 
-import logging
 import os
 import re
 import threading
 import time
 from dataclasses import asdict
-from pathlib import Path
+from itertools import chain, count
+from typing import Any
 from urllib.parse import unquote
 
-from filelock import FileLock
-
 from cls_core.runtime.errors import first_line
-from cls_core.runtime.files import digest, replacing
+from cls_core.runtime.files import digest
+from tune.tracking.local_store import own_store, prepare_own_store, tracking_uri
 from tune.tracking.tracked_runs import TrackedRun
 
-for _name, _value in {
-    "MLFLOW_DISABLE_TELEMETRY": "true",
-    # The defaults block each call to a dead server for minutes. The tracker retries by itself.
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
-    "MLFLOW_HTTP_REQUEST_TIMEOUT": "15",
-    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
-    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
-}.items():
-    os.environ.setdefault(_name, _value)
-
-from mlflow import MlflowClient  # noqa: E402
-from mlflow.entities import Metric, Param, RunTag, ViewType  # noqa: E402
-
-_DEFAULT_STORE = "mlflow.db"
 _RETRY_SECONDS = 2
 _MAX_VALUE_CHARACTERS = 5000
 _KEY, _STUDY, _REVISION = "clstune.key", "clstune.study_id", "clstune.revision"
+# Without this an experiment's page opens on traces, of which a search has none.
+_EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}
 
 
 def without_credentials(text: str, uri: str) -> str:
@@ -44,30 +31,19 @@ def without_credentials(text: str, uri: str) -> str:
     return text
 
 
-def _create_default_store(path: Path) -> None:
-    """MLflow's first-time set-up is neither locked nor atomic, and half of it cannot be resumed."""
-    (path.parent / "mlruns").mkdir(exist_ok=True)
-    with FileLock(path.parent / "mlruns" / ".setup.lock"):
-        if not path.exists():
-            with replacing(path) as draft:
-                MlflowClient(f"sqlite:///{draft}").search_experiments(max_results=1)
-
-
 class Tracker:
     """Sends each run's newest state. Sending is repeatable, so what a server missed is simply sent again."""
 
     def __init__(self, study_id: str, experiment: str) -> None:
         self.study_id, self.experiment = study_id, experiment
-        self._default_store = None if os.environ.get("MLFLOW_TRACKING_URI") else Path(_DEFAULT_STORE).resolve()
-        self.uri = os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{self._default_store}"
+        self.uri, self._own_store = tracking_uri(), own_store()
         self.last_error = ""
         self._pending: dict[str, TrackedRun] = {}
         self._changed = threading.Condition()
         self._failures, self._closed = 0, False
+        self._sent_points: dict[str, set[tuple[Any, ...]]] = {}
         # By key: the run's id, its revision and the params that it has. None until the server has been asked.
         self._known: dict[str, tuple[str, str | None, set[str]]] | None = None
-        # Its own log lines can hold the URI.
-        logging.getLogger("mlflow").setLevel(logging.CRITICAL)
         threading.Thread(target=self._work, name="mlflow", daemon=True).start()
 
     def put(self, *runs: TrackedRun) -> None:
@@ -117,14 +93,25 @@ class Tracker:
                 if failed:
                     self._changed.wait(_RETRY_SECONDS)
 
+    def _active_experiment(self) -> str:
+        """A deleted experiment keeps its name. Restoring it would bring back every run in it, so take the next."""
+        names = chain([self.experiment], (f"{self.experiment}-{number}" for number in count(2)))
+        while True:
+            name = next(names)
+            experiment = self.client.get_experiment_by_name(name)
+            if experiment is None:
+                return self.client.create_experiment(name, tags=_EXPERIMENT_TAGS)
+            if experiment.lifecycle_stage == "active":
+                return experiment.experiment_id
+
     def _connect(self) -> dict[str, tuple[str, str | None, set[str]]]:
-        if self._default_store:
-            _create_default_store(self._default_store)
-        self.client = MlflowClient(self.uri, self.uri)
-        experiment = self.client.get_experiment_by_name(self.experiment)
-        self.experiment_id = experiment.experiment_id if experiment else self.client.create_experiment(self.experiment)
-        if experiment and experiment.lifecycle_stage != "active":
-            self.client.restore_experiment(self.experiment_id)
+        from mlflow import MlflowClient
+        from mlflow.entities import ViewType
+
+        if self._own_store:
+            prepare_own_store(self._own_store)
+        self.client = MlflowClient(self.uri, os.environ.get("MLFLOW_REGISTRY_URI") or self.uri)
+        self.experiment_id = self._active_experiment()
         known, token = {}, None
         while True:
             query = f"tags.`{_STUDY}` = '{self.study_id}'"
@@ -135,6 +122,8 @@ class Tracker:
                 return known
 
     def _send(self, run: TrackedRun) -> None:
+        from mlflow.entities import Metric, Param, RunTag
+
         if self._known is None:
             self._known = self._connect()
         known, client = self._known, self.client
@@ -152,14 +141,18 @@ class Tracker:
             return
         # The same timestamp every time, so that a metric sent twice is stored once.
         ended = int((run.ended or run.started) * 1000)
+        # The points of a curve arrive while a run trains, and are not sent again when it ends.
+        sent = self._sent_points.setdefault(run_id, set())
+        metrics = [(name, value, step) for name, value, step in run.metrics if (name, value, step) not in sent]
         client.log_batch(
             run_id,
-            [Metric(name, value, ended, step) for name, value, step in run.metrics],
+            [Metric(name, value, ended, step) for name, value, step in metrics],
             [Param(key, value[:_MAX_VALUE_CHARACTERS]) for key, value in run.params.items() if key not in logged],
             [RunTag(key, value[:_MAX_VALUE_CHARACTERS]) for key, value in {**run.tags, "state": run.state}.items()],
         )
-        for path in run.artifacts:
-            client.log_artifact(run_id, path)
+        sent.update(metrics)
+        for name, text in run.artifacts.items():
+            client.log_text(run_id, text, name)
         if run.status == "RUNNING":
             client.update_run(run_id, "RUNNING")
         else:

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 
-from cls_core.data.formats.decoding import encoding_of, open_text
 from cls_core.data.formats.grid import table_from_grid
 from cls_core.data.formats.table import MAX_CELL_CHARACTERS, SAMPLE_ROWS, ReadOptions, Row, Table, column_key
+from cls_core.runtime.decoding import encoding_of, open_text
 from cls_core.runtime.errors import InputError
 
 # Rarest in ordinary text first, which settles ties.
@@ -142,5 +142,5 @@ def read_delimited(path: Path, source: str, options: ReadOptions) -> Table:
             yield from islice(found, 1 if hint else 0, None)
 
     table = table_from_grid(source, rows(), options)
-    table.encoding = encoding
+    table.remarks += [] if encoding.startswith("utf") else [f"as {encoding}; if that is wrong, set data.encoding"]
     return table

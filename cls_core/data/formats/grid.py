@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
-from cls_core.data.formats.table import SAMPLE_ROWS, ReadOptions, Row, Table, column_key, is_empty, is_number
+from cls_core.data.formats.table import SAMPLE_ROWS, ReadOptions, Row, Table, column_key
 from cls_core.runtime.errors import InputError
+from cls_core.runtime.values import is_empty, is_number
 
 _MAX_TITLE_ROWS = 10
 _MAX_NAME_WORDS = 4

@@ -7,8 +7,8 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
 
-from cls_core.data.formats.decoding import open_text
 from cls_core.data.formats.table import MAX_CELL_CHARACTERS, SAMPLE_ROWS, ReadOptions, Table, column_key
+from cls_core.runtime.decoding import open_text
 from cls_core.runtime.errors import InputError
 
 _BLOCK_CHARACTERS = 2**16

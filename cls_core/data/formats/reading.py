@@ -10,11 +10,11 @@ from xml.etree.ElementTree import ParseError
 from zipfile import BadZipFile
 
 from cls_core.data.formats import arrow_files
-from cls_core.data.formats.decoding import open_text
 from cls_core.data.formats.delimited import read_delimited
 from cls_core.data.formats.grid import table_from_grid
 from cls_core.data.formats.json_files import read_json
 from cls_core.data.formats.table import ReadOptions, Row, Table
+from cls_core.runtime.decoding import open_text
 from cls_core.runtime.errors import InputError, first_line
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")

@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any
+
+from cls_core.runtime.errors import listing
 
 MAX_CELL_CHARACTERS = 1_000_000
 SAMPLE_ROWS = 1000
@@ -12,24 +14,16 @@ SAMPLE_ROWS = 1000
 # A row's number in its file, from 1, and its cells.
 Row = tuple[int, Sequence[Any]]
 
-_NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?")
-
 
 def column_key(name: object) -> str:
     """Column names match whatever their case and spacing."""
     return re.sub(r"[\s_-]+", "_", str(name).strip().casefold())
 
 
-def is_empty(cell: Any) -> bool:
-    return cell is None or (isinstance(cell, str) and not cell.strip())
-
-
-def is_number(cell: Any) -> bool:
-    return isinstance(cell, int | float) or (isinstance(cell, str) and bool(_NUMBER.fullmatch(cell.strip())))
-
-
 @dataclass(frozen=True)
 class ReadOptions:
+    """What the caller knows of a file before it is opened."""
+
     encoding: str | None = None
     header: bool | None = None
     # Column names that mark a row as the header.
@@ -38,10 +32,13 @@ class ReadOptions:
     plain_lines: bool = False
     # Rows are ids and numbers, so `0 1` is an edge and not the column numbers that pandas writes.
     numeric_rows: bool = False
+    sheet: str | int | None = None
 
 
 @dataclass
 class Table:
+    """Column names and a stream of rows, which can be read once."""
+
     source: str
     # None when the file has no header.
     names: list[str] | None
@@ -49,7 +46,8 @@ class Table:
     rows: Iterator[Row]
     # What the rows' numbers count.
     unit: str = "line"
-    encoding: str | None = None
+    # How it was read, where that is not plain from its name: the encoding, the layout, rows that were passed over.
+    remarks: list[str] = field(default_factory=list)
 
     def sample(self) -> list[Sequence[Any]]:
         """The cells of the first rows, which stay to be read."""
@@ -59,3 +57,13 @@ class Table:
 
     def place(self, number: int) -> str:
         return f"{self.source}, {self.unit} {number}"
+
+    def places(self, numbers: Sequence[int]) -> str:
+        return f"{self.unit} {listing(numbers)}"
+
+    def name_of(self, position: int) -> str | int:
+        """A column without a name goes by its position."""
+        return self.names[position] or position if self.names else position
+
+    def describe(self) -> str:
+        return self.source + (f" ({'; '.join(self.remarks)})" if self.remarks else "")

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from cls_core.data.formats.table import is_number
 from cls_core.runtime.errors import InputError
 from cls_core.runtime.files import replacing
+from cls_core.runtime.values import is_number
 
 
 def check_output_file(path: Path, option: str) -> None:

@@ -1,5 +1,7 @@
 """Graph-BERT (Zhang et al. 2020): BERT layers over a node and its most intimate nodes."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from functools import cached_property
 
@@ -16,7 +18,8 @@ from cls_core.runtime.files import json_bytes
 from cls_core.tasks.dropout import use_cheap_dropout
 from cls_core.tasks.graph.nodes import Nodes
 from cls_core.tasks.graph.structure import MAX_HOPS
-from cls_core.tasks.interface import Batch, Head, Network
+from cls_core.tasks.heads import Head
+from cls_core.tasks.interface import Batch, Network
 
 SCHEMA_FILE = "graph.json"
 _INIT_STD = 0.02
@@ -55,6 +58,8 @@ class SparseLinear(nn.Module):
 
 @dataclass(frozen=True)
 class NodeExamples:
+    """Nodes as sequences: each node, then its most intimate nodes."""
+
     nodes: Nodes
     config: GraphConfig
     known_roles: np.ndarray
@@ -93,6 +98,8 @@ class NodeExamples:
 
 
 class GraphBert(Network):
+    """Embeds each member of a sequence by its features, role, rank and distance, and averages the last layer."""
+
     def __init__(self, config: GraphConfig, schema: Schema, outputs: int) -> None:
         super().__init__()
         self.config, self.schema = config, schema
@@ -138,8 +145,8 @@ class GraphBert(Network):
             states = layer(states, attention_mask) + residual
         return (states * mask.unsqueeze(-1)).sum(dim=1) / mask.sum(dim=1, keepdim=True)
 
-    def forward(self, batch: Batch) -> Tensor:
-        logits = self.head(self.features(batch))
+    def logits(self, features: Tensor, batch: Batch) -> Tensor:
+        logits = self.head(features)
         return logits + self.logit_residual(batch, "residual") if self.logit_residual else logits
 
     def parameters_by_depth(self) -> list[list[nn.Parameter]]:
@@ -148,8 +155,9 @@ class GraphBert(Network):
         groups = [[*inputs, self.state_residual], *groups, [self.head, self.logit_residual]]
         return [[parameter for module in group if module for parameter in module.parameters()] for group in groups]
 
-    def attack_target(self, batch: Batch) -> tuple[nn.Parameter, slice]:
-        return self.projection.weight, slice(None)
+    @contextmanager
+    def attack_target(self, batch: Batch) -> Iterator[tuple[nn.Parameter, slice]]:
+        yield self.projection.weight, slice(None)
 
     def support_files(self) -> dict[str, bytes]:
         return {SCHEMA_FILE: json_bytes(asdict(self.schema))}

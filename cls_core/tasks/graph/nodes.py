@@ -15,6 +15,8 @@ from cls_core.tasks.graph.structure import Contexts, find_contexts, find_roles, 
 
 @dataclass(eq=False)
 class Graph:
+    """Nodes, features and edges, with what is derived from them kept for reuse."""
+
     ids: list[str]
     features: sparse.csr_array
     # Symmetric, of ones, with an empty diagonal.
@@ -49,6 +51,8 @@ class Graph:
 
 @dataclass(frozen=True)
 class Nodes:
+    """Some of a graph's nodes."""
+
     graph: Graph
     indices: np.ndarray
 

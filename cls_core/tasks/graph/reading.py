@@ -10,13 +10,17 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from cls_core.config.schema import GraphData
+from cls_core.config.sections import GraphData
 from cls_core.data.dataset import SPLIT_NAMES, Dataset, Split
 from cls_core.data.formats.reading import SUFFIXES, read_table
-from cls_core.data.formats.table import ReadOptions, Row, Table, column_key, is_empty, is_number
+from cls_core.data.formats.table import ReadOptions, Row, Table, column_key
+from cls_core.data.label_forms import infer_kind
+from cls_core.data.labels import learn_problem, unseen_notes
 from cls_core.data.splitting import hold_out
 from cls_core.runtime.errors import InputError, listing
-from cls_core.scoring.problem import Labels, Place, infer_problem, label_key, learn_labels
+from cls_core.runtime.values import is_empty, is_number
+from cls_core.scoring.problem import Problem
+from cls_core.scoring.spelling import Place, label_key
 from cls_core.tasks.graph.nodes import Graph, Nodes
 
 _FILE_NAMES = {"node": ("node", "nodes"), "link": ("link", "links", "edge", "edges"), "split": ("split", "splits")}
@@ -68,6 +72,8 @@ def _feature_block(table: Table, rows: list[Row], columns: list[int]) -> sparse.
 
 @dataclass(frozen=True)
 class GraphFiles:
+    """A graph as it was read, with each node's line and raw label."""
+
     graph: Graph
     nodes: Table
     lines: list[int]
@@ -82,8 +88,8 @@ class GraphFiles:
     def cells(self, indices: np.ndarray) -> tuple[list[Any], Place]:
         return [self.label_cells[index] for index in indices], lambda row: self.nodes.place(self.lines[indices[row]])
 
-    def split(self, indices: np.ndarray, labels: Labels) -> Split:
-        return Split(Nodes(self.graph, indices), labels.encode(*self.cells(indices)))
+    def split(self, indices: np.ndarray, problem: Problem) -> Split:
+        return Split(Nodes(self.graph, indices), problem.encode(*self.cells(indices)), indices)
 
 
 def _index_of(cell: Any, index: dict[str, int], table: Table, number: int) -> int:
@@ -179,14 +185,17 @@ def read_graph_dataset(data: GraphData) -> Dataset:
     if not len(nodes["train"]):
         raise InputError(f"{source} has no labelled training node. Add labels, or mark some nodes as train.")
     cells, place = files.cells(nodes["train"])
-    labels = learn_labels(cells, data.problem or infer_problem(cells, source), source, place)
-    splits = {name: files.split(indices, labels) for name, indices in nodes.items() if len(indices)}
+    problem = learn_problem(cells, data.problem or infer_kind(cells, source), source, place)
+    splits = {}
+    for name, indices in nodes.items():
+        if len(indices):
+            problem = problem.meeting(files.cells(indices)[0])
+            splits[name] = files.split(indices, problem)
     held_out = "dev" not in splits
     if held_out:
         whole = splits["train"]
-        train, dev = hold_out(range(len(whole)), whole.targets, labels.problem, data.dev_fraction, source)
+        train, dev = hold_out(whole, problem, data.dev_fraction, source)
         splits.update(train=whole.take(train), dev=whole.take(dev))
         notes.append(f"There are no val nodes, so {len(dev):,} of the {len(whole):,} training nodes are held out.")
-    return Dataset(
-        splits["train"], splits["dev"], splits.get("test"), labels, notes=tuple(notes), dev_is_held_out=held_out
-    )
+    dataset = Dataset(splits["train"], splits["dev"], splits.get("test"), problem, dev_is_held_out=held_out)
+    return dataset.with_notes(notes + unseen_notes(problem, splits))

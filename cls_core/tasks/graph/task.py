@@ -9,12 +9,13 @@ import numpy as np
 
 from cls_core.config.schema import GraphConfig
 from cls_core.data.dataset import Columns, Dataset, Inputs, Split
+from cls_core.data.reading import Source
 from cls_core.runtime.errors import InputError, Problems, first_line
-from cls_core.scoring.problem import Labels
+from cls_core.scoring.problem import Problem
 from cls_core.tasks.graph.model import SCHEMA_FILE, GraphBert, Schema
 from cls_core.tasks.graph.nodes import Nodes
 from cls_core.tasks.graph.reading import GraphFiles, read_graph, read_graph_dataset
-from cls_core.tasks.interface import Setup, Source, Task
+from cls_core.tasks.interface import Cost, Setup, Task, passes
 
 
 def _nodes(split: Split) -> Nodes:
@@ -33,6 +34,8 @@ def _read_for(network: GraphBert, folder: str | Path, encoding: str | None) -> G
 
 
 class GraphTask(Task[GraphConfig, GraphBert]):
+    """Node classification with Graph-BERT."""
+
     def read_dataset(self, config: GraphConfig) -> Dataset:
         return read_graph_dataset(config.data)
 
@@ -46,37 +49,47 @@ class GraphTask(Task[GraphConfig, GraphBert]):
         _nodes(dataset.train).graph.contexts(max(config.data.neighbours for config in configs))
         return dataset
 
+    def cost(self, config: GraphConfig, dataset: Dataset) -> Cost:
+        model = config.model
+        weights = model.layers * model.hidden_size * (4 * model.hidden_size + 2 * model.feed_forward_size)
+        work = weights * (config.data.neighbours + 1)
+        return Cost(weights, weights, work, 3 * work * passes(config, len(dataset.train)))
+
     def build(self, config: GraphConfig, dataset: Dataset) -> Setup:
-        train = _nodes(dataset.train)
+        train = _nodes(dataset.known if config.data.fold_dev else dataset.train)
         graph = train.graph
         # Only roles that training meets get an embedding of their own; others would stay random.
         met = np.concatenate([train.indices, graph.contexts(config.data.neighbours).nodes[train.indices].ravel()])
         roles = np.unique(graph.roles(config.data.wl_rounds)[met[met >= 0]]).tolist()
-        network = GraphBert(config, Schema(graph.features.shape[1], graph.feature_names, roles), dataset.labels.outputs)
-        return Setup(network, network.encode(train), network.encode(_nodes(dataset.dev)))
+        network = GraphBert(
+            config, Schema(graph.features.shape[1], graph.feature_names, roles), dataset.problem.outputs
+        )
+        examples = network.encode(_nodes(dataset.known))
+        return Setup(network, dataset.known, examples, wants_probe=config.model.head_init == "probe")
 
-    def restore(self, config: GraphConfig, labels: Labels, folder: Path) -> GraphBert:
+    def restore(self, config: GraphConfig, problem: Problem, folder: Path) -> GraphBert:
         try:
             schema = Schema(**json.loads((folder / SCHEMA_FILE).read_bytes()))
         except (OSError, ValueError, TypeError) as error:
             raise InputError(
                 f"{folder / SCHEMA_FILE} is damaged ({first_line(error)}). Copy the folder again."
             ) from None
-        return GraphBert(config, schema, labels.outputs)
+        return GraphBert(config, schema, problem.outputs)
 
     def read_inputs(self, network: GraphBert, source: Source, block_rows: int) -> Iterator[Inputs]:
         graph = _read_for(network, source.path, source.encoding).graph
         for first in range(0, len(graph.ids), block_rows):
             yield Nodes(graph, np.arange(first, min(first + block_rows, len(graph.ids))))
 
-    def read_labelled(self, network: GraphBert, source: Source, labels: Labels) -> tuple[Split, list[str]]:
+    def read_labelled(self, network: GraphBert, source: Source, problem: Problem) -> tuple[Split, Problem, list[str]]:
         files = _read_for(network, source.path, source.encoding)
         test = files.labelled(files.splits["test"]) if files.splits else np.empty(0)
         nodes = test if len(test) else files.labelled()
         if not len(nodes):
             raise InputError(f"{files.nodes.source} has no labels to score against. Use cls_core.predict.")
         note = "Scoring the test nodes." if len(test) else "There are no test nodes, so all labelled nodes are scored."
-        return files.split(nodes, labels), [note]
+        problem = problem.meeting(files.cells(nodes)[0])
+        return files.split(nodes, problem), problem, [note]
 
     def as_inputs(self, network: GraphBert, values: Any, columns: Columns) -> Inputs:
         if not isinstance(values, str | Path):

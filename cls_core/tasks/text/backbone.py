@@ -1,10 +1,13 @@
 """Loads a Hugging Face encoder and reshapes it as the config asks."""
 
 import copy
+import json
+import re
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +17,21 @@ from torch import nn
 from transformers import AutoConfig, AutoModel, AutoTokenizer
 from transformers.initialization import no_init_weights
 
-from cls_core.config.schema import TextModel
+from cls_core.config.schema import TextConfig
+from cls_core.config.sections import TextModel
 from cls_core.runtime.errors import InputError, first_line, listing
+from cls_core.runtime.files import json_bytes, read_folder
+from cls_core.tasks.saved_model import is_model_folder, read_description, read_weights, weights_under
 
 # Families whose packed batches and changed head counts are tested against the stock forward pass.
-VERIFIED_FAMILIES = ("bert", "distilbert", "roberta", "xlm-roberta", "modernbert")
+VERIFIED_FAMILIES = ("bert", "distilbert", "roberta", "xlm-roberta", "modernbert", "mpnet")
 _POSITIONS_AFTER_PADDING = ("roberta", "xlm-roberta", "camembert", "mpnet")
+
+ENCODER_FOLDER = "encoder"
+# Where sentence-transformers keeps the text that an encoder wants before its inputs.
+_PROMPTS_FILE = "config_sentence_transformers.json"
+# E5 was trained with a prefix, which only its model card names.
+_E5_NAME = re.compile(r"(^|[/-])e5-(small|base|large)(?!.*instruct)", re.IGNORECASE)
 
 
 @contextmanager
@@ -51,7 +63,32 @@ class Backbone:
     name: str
     architecture: Any
     tokenizer: Any
+    # The clstune model folder that holds the weights, if it is one.
+    trained: Path | None = None
+    # When a local folder's files last changed.
+    version: tuple[int, ...] = ()
     fetched: bool = False
+
+    @cached_property
+    def own_prefix(self) -> str:
+        source = str(self.trained / ENCODER_FOLDER) if self.trained else self.name
+        try:
+            stored = json.loads(Path(str(transformers.utils.cached_file(source, _PROMPTS_FILE))).read_bytes())
+            return str(stored["prompts"][stored["default_prompt_name"]])
+        except (OSError, ValueError, KeyError, TypeError):
+            return "query: " if _E5_NAME.search(Path(source).name) else ""
+
+    def prefix(self, settings: TextModel) -> str:
+        return self.own_prefix if settings.prefix is None else settings.prefix
+
+    def files(self, settings: TextModel) -> dict[str, bytes]:
+        """What a model folder needs to read this backbone again: all but the weights."""
+        with tempfile.TemporaryDirectory() as folder:
+            self.architecture.save_pretrained(saved := Path(folder) / ENCODER_FOLDER)
+            self.tokenizer.save_pretrained(saved)
+            prompts = {"prompts": {"text": self.prefix(settings)}, "default_prompt_name": "text"}
+            (saved / _PROMPTS_FILE).write_bytes(json_bytes(prompts))
+            return read_folder(Path(folder))
 
     @property
     def is_verified(self) -> bool:
@@ -79,13 +116,29 @@ class Backbone:
             layers = list(range(len(layers)))
         elif max(layers) >= depth:
             raise InputError(f"model.layers: {self.name} has layers 0 to {depth - 1}, not {max(layers)}.")
-        if not all(-len(layers) <= layer < len(layers) for layer in settings.pool_layers):
+        count, asked = len(layers), settings.pool_layers
+        if isinstance(asked, str):
+            ends = {"top": (2 * count / 3, count - 1, count), "thirds": (count / 3, 2 * count / 3, count)}[asked]
+            asked = tuple(sorted({max(round(end), 1) - 1 for end in ends}))
+        if not all(-count <= layer < count for layer in asked):
             raise InputError(
-                f"model.pool_layers: {list(settings.pool_layers)} does not fit the {len(layers)} layer(s) used of "
-                f"{self.name}. Choose from {-len(layers)} to -1."
+                f"model.pool_layers: {list(asked)} does not fit the {count} layer(s) used of "
+                f"{self.name}. Choose from {-count} to -1."
             )
-        pooled = [layer % len(layers) for layer in settings.pool_layers]
+        pooled = [layer % count for layer in asked]
         return layers[: max(pooled) + 1], pooled
+
+    def frozen_layers(self, config: TextConfig) -> int:
+        """How many of the kept layers never change."""
+        depth, asked = len(self.kept_layers(config.model)[0]), config.train.freeze
+        if asked == "all":
+            return depth
+        if asked >= depth:
+            raise InputError(
+                f"train.freeze: {asked} leaves none of the {depth} layer(s) used of {self.name} to train. "
+                "Give fewer, a share such as 0.5, or all."
+            )
+        return int(asked * depth) if isinstance(asked, float) else asked
 
     def configure(self, settings: TextModel) -> Any:
         architecture = copy.deepcopy(self.architecture)
@@ -104,8 +157,11 @@ class Backbone:
         return architecture
 
     def _check_heads(self, heads: int, pretrained: bool) -> None:
-        if pretrained and not self.is_verified:
-            raise InputError(f"model.heads can be changed for {listing(VERIFIED_FAMILIES)} only. Remove it.")
+        if heads == self.architecture.num_attention_heads:
+            return
+        # MPNet has pretrained weights for each head.
+        if pretrained and (not self.is_verified or self.architecture.model_type == "mpnet"):
+            raise InputError(f"model.heads cannot be changed for {self.name}. Remove it.")
         size = self.architecture.hidden_size
         # Rotary positions turn pairs of values.
         unit = 2 if getattr(self.architecture, "rope_parameters", None) else 1
@@ -120,11 +176,11 @@ class Backbone:
         """The encoder, and the checkpoint's pooler if it has one. `empty` leaves the weights to be loaded."""
         architecture = self.configure(settings)
         # Always named, since a checkpoint's config could otherwise pick a kernel to download and run.
-        attention = "sdpa" if self.is_verified else "eager"
+        attention = "sdpa" if self.is_verified and architecture.model_type != "mpnet" else "eager"
         options = {"dtype": torch.float32, "attn_implementation": attention, "trust_remote_code": False}
         pooler = None
         with _loading(self.name):
-            if empty:
+            if empty or (self.trained and settings.pretrained):
                 with no_init_weights():
                     encoder = AutoModel.from_config(architecture, **options)
             elif not settings.pretrained:
@@ -133,6 +189,9 @@ class Backbone:
                 encoder, pooler = self._load_pretrained(architecture, options)
         if getattr(encoder, "pooler", None) is not None:
             encoder.pooler = None
+        if self.trained and settings.pretrained and not empty:
+            with _loading(self.name):
+                encoder.load_state_dict(weights_under("encoder.", read_weights(self.trained)))
         self._keep_layers(encoder, settings)
         return encoder, pooler
 
@@ -192,9 +251,24 @@ def read_backbone(name: str) -> Backbone:
     return Backbone(name, architecture, tokenizer)
 
 
-@lru_cache(maxsize=8)
-def _cached_backbone(name: str, _version: tuple[int, ...]) -> Backbone:
-    return read_backbone(name)
+def _trained_backbone(folder: Path) -> Backbone:
+    """The encoder of a clstune model, with only the layers that the model kept."""
+    config = read_description(folder).config
+    if not isinstance(config, TextConfig):
+        raise InputError(f"model.name: {folder} holds a {config.task} model. Give a text model.")
+    original = read_backbone(str(folder / ENCODER_FOLDER))
+    shape = original.build_encoder(config.model, empty=True)[0].config
+    architecture = original.configure(config.model.model_copy(update={"encoder_dropout": None}))
+    architecture.num_hidden_layers = shape.num_hidden_layers
+    if getattr(shape, "layer_types", None):
+        architecture.layer_types = shape.layer_types
+    return Backbone(str(folder), architecture, original.tokenizer, folder)
+
+
+@lru_cache(maxsize=16)
+def _cached_backbone(name: str, version: tuple[int, ...]) -> Backbone:
+    backbone = _trained_backbone(Path(name)) if is_model_folder(Path(name)) else read_backbone(name)
+    return replace(backbone, version=version)
 
 
 def load_backbone(name: str) -> Backbone:

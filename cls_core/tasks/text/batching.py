@@ -84,6 +84,8 @@ def _members(starts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.nda
 
 @dataclass(frozen=True)
 class TextExamples:
+    """Tokenized texts, which are cut and laid out a batch at a time."""
+
     tokens: tuple[Tokens, ...]
     template: Template
     cutter: Cutter

@@ -73,13 +73,18 @@ class Template:
     text_types: list[int]
 
     @classmethod
-    def of(cls, tokenizer: Any, columns: int) -> "Template":
+    def of(cls, tokenizer: Any, columns: int, prefix: str = "") -> "Template":
         """Learnt from the tokenizer's own output, since each family has its own arrangement."""
         example = tokenizer(*["a"] * columns, return_special_tokens_mask=True, return_token_type_ids=True)
         ids, types = np.array(example["input_ids"]), np.array(example["token_type_ids"])
         spans = np.flatnonzero(np.array(example["special_tokens_mask"]) == 0).reshape(columns, -1)
         gaps = [slice(start, end) for start, end in zip([0, *(spans[:, -1] + 1)], [*spans[:, 0], None], strict=True)]
-        return cls([ids[gap] for gap in gaps], [types[gap] for gap in gaps], types[spans[:, 0]].tolist())
+        specials, special_types = [ids[gap] for gap in gaps], [types[gap] for gap in gaps]
+        # The prefix counts as special tokens, so that it is never cut and opens every chunk.
+        opening = np.array(tokenizer(prefix.strip(), add_special_tokens=False)["input_ids"], dtype=ids.dtype)
+        specials[0] = np.concatenate([specials[0], opening])
+        special_types[0] = np.concatenate([special_types[0], np.full(len(opening), types[spans[0, 0]])])
+        return cls(specials, special_types, types[spans[:, 0]].tolist())
 
     @property
     def overhead(self) -> int:

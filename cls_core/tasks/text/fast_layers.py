@@ -1,5 +1,6 @@
 """Cheaper stand-ins for attention and the embedding table. The encoder's own modules call them."""
 
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -37,9 +38,11 @@ def _to_autocast_dtype(_module: nn.Module, _inputs: Any, states: Tensor) -> Tens
 
 
 def use_fast_layers(encoder: Any) -> None:
-    """After this the encoder must be given the masks of `block_masks`."""
+    """After this the encoder's layers must be run through `run_layers`."""
     AttentionInterface.register(_ATTENTION_NAME, _attention)
-    encoder.config._attn_implementation = _ATTENTION_NAME
+    # MPNet's attention is its own, and already adds the mask as it is given.
+    if encoder.config.model_type != "mpnet":
+        encoder.config._attn_implementation = _ATTENTION_NAME
     if not hasattr(encoder, "final_norm"):
         # Autocast would carry the residual in fp32 and cast it for every product. Where each layer ends in
         # a norm, rounding cannot build up, so it stays in the lower precision throughout.
@@ -47,20 +50,37 @@ def use_fast_layers(encoder: Any) -> None:
     use_cheap_dropout(encoder)
 
 
-def block_masks(owners: Tensor, architecture: Any) -> Tensor | dict[str, Tensor]:
-    """Additive masks that let each token see its own text only. Padding sees padding, so no row is empty."""
-    kind = owners.device.type
+def _additive(hidden: Tensor) -> Tensor:
+    kind = hidden.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else torch.float32
+    return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
 
-    def additive(hidden: Tensor) -> Tensor:
-        return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
 
+def run_layers(
+    encoder: Any, layers: Sequence[nn.Module], states: Tensor, owners: Tensor, positions: Tensor
+) -> Iterator[Tensor]:
+    """The output of each of the encoder's own layers in turn, on rows that hold several texts.
+
+    A token sees only the tokens with the same owner. Padding sees padding, so no row of the attention is empty.
+    """
     apart = owners[:, None, :, None] != owners[:, None, None, :]
-    if architecture.model_type != "modernbert":
-        return additive(apart)
-    steps = torch.arange(owners.shape[1], device=owners.device)
-    far = (steps[:, None] - steps).abs() > architecture.local_attention // 2
-    return {"full_attention": additive(apart), "sliding_attention": additive(apart | far)}
+    mask, family = _additive(apart), encoder.config.model_type
+    if family == "modernbert":
+        steps = torch.arange(owners.shape[1], device=owners.device)
+        far = (steps[:, None] - steps).abs() > encoder.config.local_attention // 2
+        masks = {"full_attention": mask, "sliding_attention": _additive(apart | far)}
+        rotations = {kind: encoder.rotary_emb(states, positions, kind) for kind in set(encoder.config.layer_types)}
+        for layer in layers:
+            kind = str(layer.attention_type)
+            yield (states := layer(states, attention_mask=masks[kind], position_embeddings=rotations[kind]))
+    elif family == "mpnet":
+        # Its bias depends on the distance between two tokens alone, which packing leaves as it is.
+        mask = mask + encoder.encoder.compute_position_bias(states[:1]).to(mask.dtype)
+        for layer in layers:
+            yield (states := layer(states, mask)[0])
+    else:
+        for layer in layers:
+            yield (states := layer(states, mask))
 
 
 class UsedRowsEmbedding(nn.Module):

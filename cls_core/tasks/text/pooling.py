@@ -5,6 +5,8 @@ from torch import Tensor, nn
 
 
 class FirstPooling(nn.Module):
+    """The first token, which the encoder reserves for the whole text."""
+
     def forward(self, states: Tensor, mask: Tensor) -> Tensor:
         return states[:, 0]
 
@@ -26,12 +28,16 @@ def _weighted_sum(states: Tensor, weights: Tensor) -> Tensor:
 
 
 class MeanPooling(nn.Module):
+    """The mean over the real tokens."""
+
     def forward(self, states: Tensor, mask: Tensor) -> Tensor:
         weights = mask.to(states.dtype)
         return _weighted_sum(states, weights / weights.sum(dim=1, keepdim=True).clamp(min=1))
 
 
 class MaxPooling(nn.Module):
+    """Each dimension's largest value among the real tokens."""
+
     def forward(self, states: Tensor, mask: Tensor) -> Tensor:
         return states.masked_fill(~mask.unsqueeze(-1), torch.finfo(states.dtype).min).max(dim=1).values
 

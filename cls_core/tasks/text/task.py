@@ -2,81 +2,87 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
+from cachetools import LRUCache, cached
 
+from cls_core.config.fields import Role
 from cls_core.config.schema import TextConfig
 from cls_core.data.dataset import Columns, Dataset, Inputs, Split
-from cls_core.data.reading import read_labelled_texts, read_text_dataset, read_texts
+from cls_core.data.reading import Source, read_labelled_texts, read_text_dataset, read_texts
 from cls_core.data.texts import Texts, texts_from_values
 from cls_core.runtime.errors import InputError, Problems
-from cls_core.runtime.recent import Recent
-from cls_core.scoring.problem import Labels
-from cls_core.tasks.interface import Setup, Source, Task
-from cls_core.tasks.text.backbone import Backbone, load_backbone, read_backbone
-from cls_core.tasks.text.encoding import Template, Tokens, tokenize
-from cls_core.tasks.text.model import ENCODER_FOLDER, TextClassifier, make_cutter
+from cls_core.runtime.files import digest
+from cls_core.scoring.problem import Problem
+from cls_core.scoring.spelling import label_key
+from cls_core.tasks.interface import Cost, Setup, Task, passes
+from cls_core.tasks.saved_model import read_description, read_weights, weights_under
+from cls_core.tasks.text.backbone import ENCODER_FOLDER, Backbone, layer_list, load_backbone, read_backbone
+from cls_core.tasks.text.encoding import Tokens, tokenize
+from cls_core.tasks.text.model import TextClassifier, make_cutter, make_template
 
 _MAX_UNKNOWN_SHARE = 0.2
+# On a CPU, updating the weights costs as much as taking this many tokens forward and back.
+_TOKENS_PER_UPDATE = 110
 _CHINESE = re.compile("[\u4e00-\u9fff]")
+_WORD_BREAKS = re.compile(r"[_\s]+|(?<=[a-z])(?=[A-Z])")
 
 
-@dataclass(frozen=True)
-class _Encoded:
-    """The train and dev texts under one tokenizer. Test data has no say in anything here."""
+def _with_class_names(dataset: Dataset) -> Split:
+    """The known rows, then each class name that is made of words as a row of its class.
 
-    template: Template
-    train: tuple[Tokens, ...]
-    dev: tuple[Tokens, ...]
-
-    @cached_property
-    def token_counts(self) -> np.ndarray:
-        return np.bincount(np.concatenate([column.ids for column in (*self.train, *self.dev)]))
-
-    @cached_property
-    def longest(self) -> int:
-        return max(int(_lengths(split).max()) for split in (self.train, self.dev)) + self.template.overhead
+    They are encoded whether or not a config trains on them, so that all configs share one pass over the same rows.
+    """
+    known, targets = dataset.known, dataset.problem.name_targets()
+    names = [_WORD_BREAKS.sub(" ", str(name)).strip() for name in dataset.problem.names]
+    wordy = np.flatnonzero([sum(map(str.isalpha, name)) > 1 for name in names])
+    if targets is None or dataset.columns.is_pair or not len(wordy):
+        return known
+    return known.joined(Split(Texts((names,)).take(wordy), targets[wordy], known.groups.max() + 1 + wordy))
 
 
-_encodings: Recent[_Encoded] = Recent(8)
+@cached(LRUCache(16), key=lambda backbone, dataset: (backbone, *dataset.fingerprints.values()))
+def _tokenized(backbone: Backbone, dataset: Dataset) -> tuple[Split, tuple[Tokens, ...]]:
+    """Test data has no say in anything here."""
+    rows = _with_class_names(dataset)
+    assert isinstance(rows.inputs, Texts)
+    return rows, tokenize(backbone.tokenizer, rows.inputs)
 
 
 def _lengths(tokens: Sequence[Tokens]) -> np.ndarray:
     return np.sum([column.lengths for column in tokens], axis=0)
 
 
-def _encoded(backbone: Backbone, dataset: Dataset) -> _Encoded:
-    train, dev = dataset.train.inputs, dataset.dev.inputs
-    assert isinstance(train, Texts) and isinstance(dev, Texts)
-    tokenizer = backbone.tokenizer
-    return _encodings.get(
-        (backbone, train.fingerprint, dev.fingerprint),
-        lambda: _Encoded(
-            Template.of(tokenizer, len(train.columns)), tokenize(tokenizer, train), tokenize(tokenizer, dev)
-        ),
-    )
+def _unknown_share(backbone: Backbone, tokens: Sequence[Tokens], rows: int) -> float:
+    """Of the tokens of the first rows."""
+    ids = np.concatenate([column.ids[: column.offsets[rows]] for column in tokens])
+    return float(np.mean(ids == backbone.tokenizer.unk_token_id)) if len(ids) else 0.0
+
+
+def is_chinese(inputs: Inputs) -> bool:
+    sample = "".join(inputs.describe(row)[:200] for row in range(min(200, len(inputs))))
+    return len(_CHINESE.findall(sample)) > len(sample) / 4
 
 
 def _check_vocabulary(backbone: Backbone, dataset: Dataset) -> None:
-    counts, unknown = _encoded(backbone, dataset).token_counts, backbone.tokenizer.unk_token_id
-    share = counts[unknown] / counts.sum() if unknown is not None and unknown < len(counts) else 0.0
+    share = _unknown_share(backbone, _tokenized(backbone, dataset)[1], len(dataset.known))
     if share > _MAX_UNKNOWN_SHARE:
-        sample = "".join(dataset.train.inputs.describe(row)[:200] for row in range(min(200, len(dataset.train))))
-        is_chinese = len(_CHINESE.findall(sample)) > len(sample) / 4
-        fitting = "google-bert/bert-base-chinese" if is_chinese else "FacebookAI/xlm-roberta-base"
+        fitting = "google-bert/bert-base-chinese" if is_chinese(dataset.train.inputs) else "FacebookAI/xlm-roberta-base"
         raise InputError(
             f"model.name: the tokenizer of {backbone.name} knows too little of this data: {share:.0%} of the "
             f"tokens are unknown. Use a model for its language, such as --set model.name={fitting}"
         )
 
 
-def _truncation_note(config: TextConfig, backbone: Backbone, encoded: _Encoded) -> str:
-    cutter = make_cutter(config, backbone, encoded.template)
-    share = np.mean(cutter.kept(encoded.train) < _lengths(encoded.train))
+def _truncation_note(config: TextConfig, backbone: Backbone, dataset: Dataset) -> str:
+    tokens = _tokenized(backbone, dataset)[1]
+    cutter = make_cutter(config, backbone, make_template(config, backbone, len(tokens)))
+    if cutter.room < 2:
+        raise InputError(f"data.max_len: {config.data.max_len} leaves no room beside model.prefix. Raise it.")
+    share = np.mean((cutter.kept(tokens) < _lengths(tokens))[: len(dataset.train)])
     setting = f"max_len {config.data.max_len}"
     if config.data.max_len > backbone.max_tokens:
         setting += f" (lowered to the encoder's limit of {backbone.max_tokens})"
@@ -85,7 +91,27 @@ def _truncation_note(config: TextConfig, backbone: Backbone, encoded: _Encoded) 
     return f"{setting} cuts {share:.1%} of the training texts under {Path(backbone.name).name}."
 
 
+def _take_over_head(network: TextClassifier, folder: Path, problem: Problem) -> bool:
+    """Copy a saved model's pooling and its head's rows for the classes that it knew. False where they do not fit."""
+    saved, weights = read_description(folder), read_weights(folder)
+    assert isinstance(saved.config, TextConfig)
+    old = weights_under("head.", weights)
+    same_features = saved.config.model.pooling == network.config.model.pooling
+    same_features &= old["centre"].shape == network.head.centre.shape
+    if saved.config.has_kernel_head or saved.problem.kind != problem.kind or not same_features:
+        return False
+    network.pooling.load_state_dict(weights_under("pooling.", weights))
+    old_rows = {label_key(name): row for row, name in enumerate(saved.problem.names)}
+    # A new class starts as the average of the known ones, which is neither favoured nor out of reach.
+    rows = [old_rows.get(label_key(name), -1) for name in problem.names] or [0]
+    head = {name: torch.cat([old[name], old[name].mean(dim=0, keepdim=True)])[rows] for name in ("weight", "bias")}
+    network.head.load_state_dict({**head, "centre": old["centre"]})
+    return max(rows) >= 0
+
+
 class TextTask(Task[TextConfig, TextClassifier]):
+    """Texts and pairs on a BERT-family encoder."""
+
     def read_dataset(self, config: TextConfig) -> Dataset:
         return read_text_dataset(config.data)
 
@@ -97,64 +123,102 @@ class TextTask(Task[TextConfig, TextClassifier]):
                 ours = [config for config in configs if config.model.name == name]
                 for config in ours:
                     with problems.collect():
-                        backbone.kept_layers(config.model)
+                        backbone.frozen_layers(config)
                         backbone.configure(config.model)
                     data = config.data
                     cut = (name, data.max_len, data.max_chunks if data.truncation == "chunks" else 0)
                     if cut not in notes:
-                        notes[cut] = _truncation_note(config, backbone, _encoded(backbone, dataset))
+                        notes[cut] = _truncation_note(config, backbone, dataset)
                 _check_vocabulary(backbone, dataset)
                 # Downloads the weights once, here, and finds a broken checkpoint before any trial does.
                 if pretrained := [config.model for config in ours if config.model.pretrained]:
-                    backbone.build_encoder(max(pretrained, key=lambda model: model.layers is not None))
+                    encoder, _ = backbone.build_encoder(max(pretrained, key=lambda model: model.layers is not None))
+                    if layer_list(encoder) is None and any(c.takes_steps and c.train.freeze for c in ours):
+                        problems.add(f"train.freeze: {name} shares its weights between layers. Give 0 or all.")
         problems.raise_if_any()
         return dataset.with_notes([notes[cut] for cut in sorted(notes)])
 
     def simplify(self, config: TextConfig, dataset: Dataset) -> TextConfig:
         backbone = load_backbone(config.model.name)
+        rows, tokens = _tokenized(backbone, dataset)
         layers, pooled = backbone.kept_layers(config.model)
         max_len = min(config.data.max_len, backbone.max_tokens)
         changes = {
             "model.layers": layers,
             "model.pool_layers": pooled,
             "model.heads": config.model.heads or backbone.architecture.num_attention_heads,
+            "model.prefix": backbone.prefix(config.model),
+            "train.freeze": backbone.frozen_layers(config) if config.takes_steps else "all",
             "data.max_len": max_len,
+            "data.label_names": config.data.label_names and len(rows) > len(dataset.known),
         }
-        if max_len >= _encoded(backbone, dataset).longest:
+        if max_len >= _lengths(tokens).max() + make_template(config, backbone, len(tokens)).overhead:
             changes.update({"data.max_len": backbone.max_tokens, "data.truncation": "head"})
         return config.replace(changes)
 
-    def build(self, config: TextConfig, dataset: Dataset) -> Setup:
+    def token_counts(self, config: TextConfig, dataset: Dataset) -> np.ndarray:
+        """For each known row, the tokens that the encoder is given."""
         backbone = load_backbone(config.model.name)
-        encoded = _encoded(backbone, dataset)
-        if dataset.labels.problem == "regression" and config.model.encoder_dropout is None:
-            # Dropout shifts what the norms after it put out, and a regression reads that as a change of value.
+        tokens = _tokenized(backbone, dataset)[1]
+        template = make_template(config, backbone, len(tokens))
+        return (make_cutter(config, backbone, template).kept(tokens) + template.overhead)[: len(dataset.known)]
+
+    def cost(self, config: TextConfig, dataset: Dataset) -> Cost:
+        backbone, tokens = load_backbone(config.model.name), float(self.token_counts(config, dataset).mean())
+        shape, depth = backbone.architecture, len(backbone.kept_layers(config.model)[0])
+        weights, table = 12 * shape.hidden_size**2 * depth, shape.vocab_size * shape.hidden_size
+        trained = weights * (depth - backbone.frozen_layers(config)) // depth
+        update = _TOKENS_PER_UPDATE / (config.train.batch_size or len(dataset.train)) / config.train.grad_accum
+        # Backward costs twice as much as forward. The head and the evaluations take about two more passes.
+        stepping = trained * (3 * passes(config, len(dataset.train)) * (tokens + update) + 2 * tokens)
+        return Cost(weights + table, trained, weights * tokens, (weights - trained) * tokens + stepping)
+
+    def features_key(self, config: TextConfig, dataset: Dataset, *ignored: str) -> str:
+        """Equal for configs whose untrained features are equal on this data, whatever the `ignored` keys hold."""
+        backbone = load_backbone(config.model.name)
+        shape = self.simplify(config, dataset).values_with(Role.SHAPE)
+        shape = {key: value for key, value in shape.items() if key not in ignored}
+        rows = _tokenized(backbone, dataset)[0].inputs.fingerprint
+        return digest([shape, backbone.version, rows, config.train.fast, config.train.precision, config.train.device])
+
+    def build(self, config: TextConfig, dataset: Dataset) -> Setup:
+        backbone, problem = load_backbone(config.model.name), dataset.problem
+        rows, tokens = _tokenized(backbone, dataset)
+        if problem.reads_magnitudes and config.model.encoder_dropout is None:
             config = config.replace({"model.encoder_dropout": 0.0})
-        network = TextClassifier(config, backbone, dataset.labels.outputs)
+        network = TextClassifier(config, backbone, problem.outputs)
+        examples = network.examples(tokens)
         # Coupled L2 moves unused rows through Adam's normalisation, which has no closed form.
         only_decay = config.train.optimizer == "adamw" or config.train.weight_decay == 0
-        if network.packed and only_decay:
-            used = [
-                np.flatnonzero(encoded.token_counts),
-                *encoded.template.specials,
-                np.array([backbone.tokenizer.pad_token_id]),
-            ]
-            network.train_only_rows(np.unique(np.concatenate(used)).astype(np.int64))
-        seeded = not config.model.pretrained or (config.model.pooling == "pooler" and not network.pooling_is_pretrained)
-        settings = self.simplify(config, dataset).effective()
-        key = (backbone, network.packed, str([settings.get(name) for name in config.shape_keys]))
-        return Setup(network, network.examples(encoded.train), network.examples(encoded.dev), None if seeded else key)
+        if network.packed and only_decay and not network.frozen_layers:
+            used = [np.flatnonzero(np.bincount(column.ids)) for column in tokens]
+            network.train_only_rows(np.unique(np.concatenate([*used, *examples.template.specials, [examples.pad_id]])))
+        pretrained = config.model.pretrained
+        took_head = pretrained and backbone.trained is not None and _take_over_head(network, backbone.trained, problem)
+        fresh_pooling = config.model.pooling == "pooler" and not network.pooling_is_pretrained
+        states_key = self.features_key(config, dataset, "model.pooling", "model.pool_layers", "model.chunk_pooling")
+        return Setup(
+            network,
+            rows,
+            examples,
+            np.arange(len(dataset.known), len(rows) if config.data.label_names else 0),
+            self.features_key(config, dataset) if pretrained and not fresh_pooling else None,
+            digest([states_key, network.skippable_layers]) if pretrained else None,
+            wants_probe=config.effective().get("model.head_init") == "probe" and not took_head,
+        )
 
-    def restore(self, config: TextConfig, labels: Labels, folder: Path) -> TextClassifier:
+    def restore(self, config: TextConfig, problem: Problem, folder: Path) -> TextClassifier:
         if not (folder / ENCODER_FOLDER).is_dir():
             raise InputError(f"{folder / ENCODER_FOLDER} is missing. Copy the whole model folder.")
-        return TextClassifier(config, read_backbone(str(folder / ENCODER_FOLDER)), labels.outputs, empty=True)
+        return TextClassifier(config, read_backbone(str(folder / ENCODER_FOLDER)), problem.outputs, empty=True)
 
     def read_inputs(self, network: TextClassifier, source: Source, block_rows: int) -> Iterator[Inputs]:
         return read_texts(source, block_rows)
 
-    def read_labelled(self, network: TextClassifier, source: Source, labels: Labels) -> tuple[Split, list[str]]:
-        return read_labelled_texts(source, labels)
+    def read_labelled(
+        self, network: TextClassifier, source: Source, problem: Problem
+    ) -> tuple[Split, Problem, list[str]]:
+        return read_labelled_texts(source, problem)
 
     def as_inputs(self, network: TextClassifier, values: Any, columns: Columns) -> Inputs:
         return texts_from_values(values, len(columns.text))

@@ -1,0 +1,72 @@
+"""Finds the rows that must stay together: near-duplicate texts, and rows that share a value of `data.group`."""
+
+import re
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
+
+from cls_core.data.texts import Texts
+
+_PUNCTUATION = re.compile(
+    r"[!-/:-@\[-`{-~¡«»¿\u2010-\u2027\u3001-\u3003\u3008-\u3011\uff01\uff0c\uff0e\uff1a\uff1b\uff1f]+"
+)
+# Scripts without spaces, in which a character counts as a word.
+_UNSPACED = re.compile("[\u3040-\u30ff\u4e00-\u9fff]")
+# Two texts with different greetings have no bare form among the rows to meet at, so the usual ones are named.
+_GREETINGS = re.compile(
+    r"^(?:(?:hi|hello|hey|dear|good (?:morning|afternoon|evening)|greetings|hola|bonjour|hallo|ciao|olá|[你您] 好)"
+    r"(?: (?:there|all|team|support|sir|madam))* )+"
+)
+_THANKS = re.compile(
+    r"(?: (?:please|many thanks|thanks|thank you|(?:kind |best )?regards|cheers|merci|danke|gracias|谢 谢))+$"
+)
+_MAX_ADDED_WORDS = 3
+_MIN_SHARED_WORDS = 4
+# Thanks stand at the very end, and looking for them everywhere would take longer than all the rest.
+_THANKS_CHARACTERS = 40
+
+
+def _core(text: str) -> str:
+    """The words without case, punctuation, greeting and thanks."""
+    spaced = text if text.isascii() else _UNSPACED.sub(r" \g<0> ", text)
+    words = _GREETINGS.sub(
+        "", " ".join(_PUNCTUATION.sub(" ", spaced.casefold().replace("'", "").replace("’", "")).split())
+    )
+    thanks = _THANKS.search(words, max(0, len(words) - _THANKS_CHARACTERS))
+    return (words[: thanks.start()] if thanks else words) or text
+
+
+def _shortened(core: str) -> Iterator[str]:
+    """The text without up to a few of its first words, or of its last."""
+    start, end = 0, len(core)
+    for _ in range(min(_MAX_ADDED_WORDS, core.count(" ") + 1 - _MIN_SHARED_WORDS)):
+        start, end = core.index(" ", start) + 1, core.rindex(" ", 0, end)
+        yield core[start:]
+        yield core[:end]
+
+
+def first_equal(keys: Iterable[Hashable]) -> np.ndarray:
+    """For each row, the first row with the same key. None equals nothing."""
+    first: dict[Hashable, int] = {}
+    return np.array([row if key is None else first.setdefault(key, row) for row, key in enumerate(keys)], dtype=int)
+
+
+def find_groups(texts: Texts, values: Sequence[Hashable] | None = None) -> np.ndarray:
+    """A number for each row, equal where texts are near-duplicates or `values` are equal."""
+    cores = list(map("\0".join, zip(*(map(_core, column) for column in texts.columns), strict=True)))
+    row_of = {core: row for row, core in enumerate(cores)}
+    rows = list(range(len(cores)))
+    starts, ends = rows.copy(), [row_of[core] for core in cores]
+    # A few words more make another pair: that is often just what the label is about.
+    for core, row in row_of.items() if len(texts.columns) == 1 else ():
+        for shorter in _shortened(core):
+            if shorter in row_of:
+                starts.append(row)
+                ends.append(row_of[shorter])
+    if values is not None:
+        starts += rows
+        ends += first_equal(values).tolist()
+    links = sparse.coo_array((np.ones(len(starts), bool), (starts, ends)), shape=(len(cores),) * 2)
+    return connected_components(links, directed=False)[1]

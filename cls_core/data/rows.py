@@ -1,0 +1,103 @@
+"""A table's rows as texts and raw labels, each with its place in the file."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from cls_core.data.columns import Positions
+from cls_core.data.formats.table import Row, Table
+from cls_core.data.label_forms import flag
+from cls_core.data.texts import Texts, clean_text
+from cls_core.runtime.errors import InputError
+from cls_core.runtime.values import is_empty
+from cls_core.scoring.problem import Problem
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Columns of equal length."""
+
+    table: Table
+    numbers: list[int]
+    texts: Texts
+    cells: Sequence[Any]
+    # The cells of further columns, by the key that names each: group, time or weight.
+    extras: dict[str, list[Any]]
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def place(self, index: int) -> str:
+        return self.table.place(self.numbers[index])
+
+    def places(self, indices: Iterable[int]) -> str:
+        return self.table.places([self.numbers[index] for index in indices])
+
+    def take(self, indices: Sequence[int] | np.ndarray) -> "Rows":
+        chosen = np.asarray(indices, dtype=int).tolist()
+        if len(chosen) == len(self):
+            return self
+        numbers, cells = [self.numbers[index] for index in chosen], [self.cells[index] for index in chosen]
+        extras = {key: [column[index] for index in chosen] for key, column in self.extras.items()}
+        return Rows(self.table, numbers, self.texts.take(chosen), cells, extras)
+
+    def with_cells(self, cells: Sequence[Any]) -> "Rows":
+        return replace(self, cells=cells)
+
+    def usable(self, kind: type[Problem], notes: list[str], whole_pairs: bool = False) -> "Rows":
+        """Leave out the rows without a text or a label, and say which they are."""
+        filled = np.array([list(map(bool, column)) for column in self.texts.columns], dtype=bool).sum(axis=0)
+        has_text = filled >= (len(self.texts.columns) if whole_pairs else 1)
+        has_label = np.array([not kind.is_missing(cell) for cell in self.cells], dtype=bool)
+        if not (has_text & has_label).any():
+            raise InputError(
+                f"{self.table.source} has no row with both a text and a label. Check the file and its columns."
+            )
+        for what, skipped in (("an empty text", ~has_text), ("no label", has_text & ~has_label)):
+            if skipped.any():
+                places = self.places(np.flatnonzero(skipped))
+                notes.append(f"{self.table.source}: skipped {skipped.sum():,} row(s) with {what} ({places}).")
+        return self.take(np.flatnonzero(has_text & has_label))
+
+
+def _label_cell(table: Table, cells: Sequence[Any], positions: Positions) -> Any:
+    if isinstance(positions.label, tuple):
+        return {table.name_of(position): cells[position] for position in positions.label}
+    return None if positions.label is None else cells[positions.label]
+
+
+def gather(table: Table, rows: Iterable[Row], positions: Positions) -> Rows:
+    numbers, labels = [], []
+    texts: list[list[str]] = [[] for _ in positions.text]
+    extras: dict[str, list[Any]] = {key: [] for key in positions.extras}
+    for number, cells in rows:
+        try:
+            for column, position in zip(texts, positions.text, strict=True):
+                column.append(clean_text(cells[position]))
+        except ValueError as error:
+            raise InputError(f"{table.place(number)}: {error}.") from None
+        for key, position in positions.extras.items():
+            extras[key].append(cells[position])
+        numbers.append(number)
+        labels.append(_label_cell(table, cells, positions))
+    return Rows(table, numbers, Texts.of(texts), labels, extras)
+
+
+def read_rows(table: Table, positions: Positions) -> Rows:
+    """All rows but the blank ones."""
+    rows = gather(table, (row for row in table.rows if not all(map(is_empty, row[1]))), positions)
+    objects = [index for index, cell in enumerate(rows.cells) if isinstance(cell, dict)]
+    for index in objects:
+        odd = [value for value in rows.cells[index].values() if not _is_flag_or_chance(value)]
+        if odd or len(objects) < sum(not is_empty(cell) for cell in rows.cells[:1000]):
+            raise InputError(
+                f"{rows.place(index)}: expected a label, a list of labels, or a 0 or 1 for each label, and found "
+                f"{repr((odd or [rows.cells[index]])[0])[:80]}. Mend it, or check data.label."
+            )
+    return rows
+
+
+def _is_flag_or_chance(value: Any) -> bool:
+    return is_empty(value) or flag(value) is not None or (isinstance(value, float) and 0 <= value <= 1)

@@ -1,0 +1,100 @@
+"""What single-label and multi-label problems share: named classes, a temperature and per-class scores."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+
+from cls_core.runtime.errors import InputError
+from cls_core.scoring.metrics import Counts, ratio
+from cls_core.scoring.problem import Problem
+from cls_core.scoring.spelling import Label, label_key, spellings
+
+MAX_LABELS = 10_000
+_TEMPERATURE_RANGE = (0.05, 20.0)
+_MAX_FITTED_LOGITS = 1_000_000
+
+
+@dataclass(frozen=True)
+class Classes(Problem):
+    """A problem whose labels are names."""
+
+    # Every accepted spelling's key, with its position in `names` and then `unseen`.
+    positions: dict[str, int] = field(default_factory=dict)
+    # Labels of dev or test rows that training lacked. The model has no output for them, so each is a mistake.
+    unseen: list[Label] = field(default_factory=list)
+
+    @property
+    def all_names(self) -> list[Label]:
+        return self.names + self.unseen
+
+    def labels_in(self, cells: Sequence[Any]) -> Sequence[Any]:
+        """Every label that the cells hold, repeats included."""
+        return cells
+
+    def with_labels_of(self, cells: Sequence[Any], source: str) -> Self:
+        found = self._spellings(cells, source)
+        if len(found) < 2:
+            held = f"only the label {next(iter(found))!r}" if found else "no label"
+            raise InputError(f"{source} has {held}; training needs at least two. Check data.label.")
+        if len(found) > MAX_LABELS:
+            raise InputError(
+                f"{source} has {len(found):,} different labels, and the limit is {MAX_LABELS:,}. "
+                "Check data.label, or set data.problem to regression."
+            )
+        return replace(self, names=list(found.values()), positions={key: index for index, key in enumerate(found)})
+
+    def _spellings(self, cells: Sequence[Any], source: str) -> dict[str, Label]:
+        labels = self.labels_in(cells)
+        if any(isinstance(label, list | dict) for label in labels):
+            raise InputError(f"{source}: a label holds a list. For lists of labels, set data.problem to multi_label.")
+        return spellings(labels)
+
+    def renamed(self, names: Sequence[Label]) -> Self:
+        """With other names for the same classes. The old spellings stay accepted."""
+        by_name = {label_key(name): index for index, name in enumerate(names)}
+        return replace(self, names=list(names), positions={**by_name, **self.positions})
+
+    def meeting(self, cells: Sequence[Any]) -> Self:
+        new = {key: name for key, name in self._spellings(cells, "The file").items() if key not in self.positions}
+        added = {key: len(self.all_names) + index for index, key in enumerate(new)}
+        return replace(self, positions={**self.positions, **added}, unseen=[*self.unseen, *new.values()])
+
+    def fit_temperature(self, logits: np.ndarray, targets: np.ndarray) -> float:
+        from scipy.optimize import minimize_scalar
+
+        stride = -(-logits.size // _MAX_FITTED_LOGITS)
+        logits, dense = logits[::stride], self.dense(targets[::stride])
+        # As in Platt scaling: a small dev set without mistakes must not make the model certain.
+        smoothing = 1 / (targets[::stride].size + 2)
+        softened = (1 - smoothing) * dense + smoothing * self._chance_level()
+        fit = minimize_scalar(
+            lambda log_temperature: self.row_losses(logits / np.exp(log_temperature), softened).mean(),
+            bounds=np.log(_TEMPERATURE_RANGE),
+            options={"xatol": 1e-2},
+        )
+        return round(float(np.exp(fit.x)), 4)
+
+    @abstractmethod
+    def _chance_level(self) -> float:
+        """The probability of a label about which nothing is known."""
+
+    @abstractmethod
+    def counts(self, predicted: np.ndarray, targets: np.ndarray) -> Counts: ...
+
+    def confidence(self, scores: np.ndarray, decision: Any) -> Any:
+        return scores[decision].round(6).tolist()
+
+    def per_class(self, predicted: np.ndarray, targets: np.ndarray) -> list[dict[str, Any]]:
+        counts = self.counts(predicted, targets)
+        precisions, recalls = ratio(counts.right, counts.said), ratio(counts.right, counts.true)
+        return [
+            {"label": name, "precision": float(precision), "recall": float(recall), "f1": float(f1), "support": int(n)}
+            for name, precision, recall, f1, n in zip(
+                self.all_names, precisions, recalls, counts.f1, counts.true, strict=False
+            )
+        ]

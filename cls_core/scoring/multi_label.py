@@ -1,0 +1,154 @@
+"""Any number of labels for each row. A target is a row of booleans."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from scipy.special import expit
+
+from cls_core.config.sections import Train
+from cls_core.runtime.errors import InputError
+from cls_core.scoring.classes import Classes
+from cls_core.scoring.metrics import Counts
+from cls_core.scoring.problem import Calibration
+from cls_core.scoring.spelling import Place, label_key, members
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+MAX_CELLS = 500_000_000
+# Nearest to one half first, which settles ties.
+_THRESHOLDS = sorted((step / 20 for step in range(1, 20)), key=lambda value: abs(value - 0.5))
+# A least-squares head that aims at these logits needs a temperature near 1. They are not symmetric because it
+# pulls the rare positives towards the many negatives.
+_IDEAL_ABSENT, _IDEAL_PRESENT = -6.0, 9.0
+
+
+@dataclass(frozen=True)
+class MultiLabel(Classes):
+    """A sigmoid for each label, binary cross-entropy, and one threshold."""
+
+    kind = "multi_label"
+    metrics = ("micro_f1", "macro_f1", "accuracy", "loss")
+    probe_freedom = 10.0
+    takes_several = True
+
+    # What divides the labels of a cell that is not a list.
+    separator: str | None = None
+
+    @property
+    def decisions_per_row(self) -> int:
+        return self.outputs
+
+    @classmethod
+    def learn(cls, cells: Sequence[Any], source: str, place: Place, separator: str | None = None) -> Self:
+        return cls(separator=separator).with_labels_of(cells, source)
+
+    @classmethod
+    def is_missing(cls, cell: Any) -> bool:
+        """An empty cell is a valid empty set."""
+        return cell is None
+
+    def labels_in(self, cells: Sequence[Any]) -> list[Any]:
+        return [member for cell in cells for member in members(cell, self.separator)]
+
+    def encode(self, cells: Sequence[Any], place: Place) -> np.ndarray:
+        """Unseen labels get columns after the model's own."""
+        width = len(self.all_names)
+        if len(cells) * width > MAX_CELLS:
+            raise InputError(
+                f"{place(0)}: {len(cells):,} rows of {width:,} labels pass the limit of {MAX_CELLS:,} for their "
+                "product. Use fewer rows, or drop rare labels."
+            )
+        targets = np.zeros((len(cells), width), dtype=bool)
+        for row, cell in enumerate(cells):
+            for member in members(cell, self.separator):
+                targets[row, self.positions[label_key(member)]] = True
+        return targets
+
+    def spell(self, target: Any) -> Any:
+        names = self.all_names
+        return [names[index] for index in np.flatnonzero(target)]
+
+    def strata(self, targets: np.ndarray) -> np.ndarray:
+        """A row goes with its rarest label."""
+        strata = np.full(len(targets), -1)
+        for label in np.argsort(-targets.sum(axis=0), kind="stable"):
+            strata[targets[:, label]] = label
+        return strata
+
+    def memberships(self, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        rows, labels = np.nonzero(targets)
+        return rows, labels
+
+    def name_targets(self) -> np.ndarray:
+        return np.eye(self.outputs, dtype=bool)
+
+    def check(self, settings: Train) -> None:
+        self.choose_metric(settings.metric)
+
+    def dense(self, targets: np.ndarray) -> np.ndarray:
+        return targets[:, : self.outputs].astype(np.float32)
+
+    def losses(self, logits: Tensor, dense: Tensor, class_weights: Tensor | None = None) -> Tensor:
+        from torch.nn.functional import binary_cross_entropy_with_logits
+
+        return binary_cross_entropy_with_logits(logits, dense, pos_weight=class_weights, reduction="none").mean(dim=1)
+
+    def affinity(self, dense: Tensor) -> Tensor:
+        shared, sizes = dense @ dense.T, dense.sum(dim=1)
+        return shared / (sizes[:, None] + sizes - shared).clamp(min=1)
+
+    def ideal_logits(self, dense: Tensor) -> Tensor:
+        return _IDEAL_ABSENT + (_IDEAL_PRESENT - _IDEAL_ABSENT) * dense
+
+    def class_weights(self, targets: np.ndarray) -> np.ndarray:
+        positives = self.support(targets)
+        return np.maximum(len(targets) - positives, 1) / np.maximum(positives, 1)
+
+    def _chance_level(self) -> float:
+        return 0.5
+
+    def calibrate(self, logits: np.ndarray, targets: np.ndarray, settings: Train) -> Calibration:
+        temperature = settings.temperature or self.fit_temperature(logits, targets)
+        if settings.threshold is not None:
+            return Calibration(temperature, settings.threshold)
+        metric = settings.metric if settings.metric in ("macro_f1", "accuracy") else "micro_f1"
+        chances = expit(logits.astype(float) / temperature)
+        return Calibration(temperature, max(_THRESHOLDS, key=lambda cut: self.measure(chances >= cut, targets)[metric]))
+
+    def scores(self, logits: Any, calibration: Calibration) -> Any:
+        scaled = logits / calibration.temperature
+        return expit(scaled) if isinstance(logits, np.ndarray) else scaled.sigmoid()
+
+    def decide(self, scores: np.ndarray, calibration: Calibration) -> np.ndarray:
+        return scores >= calibration.threshold
+
+    def counts(self, predicted: np.ndarray, targets: np.ndarray) -> Counts:
+        never_said = (0, targets.shape[1] - self.outputs)
+        right, said = (
+            np.pad(part.sum(axis=0), never_said) for part in (predicted & targets[:, : self.outputs], predicted)
+        )
+        return Counts(right.astype(float), said.astype(float), targets.sum(axis=0).astype(float))
+
+    def mistakes(self, predicted: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        return (predicted != targets[:, : self.outputs]).any(axis=1) | targets[:, self.outputs :].any(axis=1)
+
+    def measure(self, predicted: np.ndarray, targets: np.ndarray) -> dict[str, float]:
+        counts = self.counts(predicted, targets)
+        # As scikit-learn: every label of the model counts, also one that these rows lack.
+        counted = (np.arange(len(counts.true)) < self.outputs) | (counts.true > 0)
+        return {
+            "accuracy": float(np.mean(~self.mistakes(predicted, targets))),
+            "macro_f1": float(counts.f1[counted].mean()),
+            "micro_f1": counts.micro_f1,
+        }
+
+    def _credits(self, scores: np.ndarray, targets: np.ndarray, metric: str | None) -> np.ndarray:
+        errors, positives = np.square(scores - self.dense(targets)), self.support(targets)
+        if metric == "macro_f1":
+            return 1 - (errors * len(targets) / np.maximum(positives, 1)).mean(axis=1) / 2
+        return 1 - errors.sum(axis=1) * len(targets) / max(2 * positives.sum(), 1)

@@ -1,0 +1,112 @@
+"""One class for each row. A target is the class's number."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from scipy.special import softmax
+
+from cls_core.config.sections import Train
+from cls_core.scoring.classes import Classes
+from cls_core.scoring.metrics import Counts, ratio
+from cls_core.scoring.problem import UNCALIBRATED, Calibration
+from cls_core.scoring.spelling import Place, label_key
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# A least-squares head that aims at this margin needs a temperature near 1.
+_IDEAL_MARGIN = 8.0
+
+
+@dataclass(frozen=True)
+class SingleLabel(Classes):
+    """Softmax and cross-entropy."""
+
+    kind = "single_label"
+    metrics = ("accuracy", "macro_f1", "micro_f1", "kappa", "mcc", "loss")
+    probe_freedom = 3.0
+
+    @classmethod
+    def learn(cls, cells: Sequence[Any], source: str, place: Place, separator: str | None = None) -> Self:
+        return cls().with_labels_of(cells, source)
+
+    def encode(self, cells: Sequence[Any], place: Place) -> np.ndarray:
+        return np.array([self.positions[label_key(cell)] for cell in cells], dtype=np.int64)
+
+    def spell(self, target: Any) -> Any:
+        return self.names[target] if target < self.outputs else self.unseen[target - self.outputs]
+
+    def strata(self, targets: np.ndarray) -> np.ndarray:
+        return targets
+
+    def memberships(self, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return np.arange(len(targets)), targets
+
+    def name_targets(self) -> np.ndarray:
+        return np.arange(self.outputs)
+
+    def dense(self, targets: np.ndarray) -> np.ndarray:
+        return (targets[:, None] == np.arange(self.outputs)).astype(np.float32)
+
+    def losses(self, logits: Tensor, dense: Tensor, class_weights: Tensor | None = None) -> Tensor:
+        from torch.nn.functional import cross_entropy
+
+        return cross_entropy(logits, dense, class_weights, reduction="none")
+
+    def affinity(self, dense: Tensor) -> Tensor:
+        return dense @ dense.T
+
+    def ideal_logits(self, dense: Tensor) -> Tensor:
+        return _IDEAL_MARGIN * dense
+
+    def class_weights(self, targets: np.ndarray) -> np.ndarray:
+        return len(targets) / (self.outputs * np.maximum(self.support(targets), 1))
+
+    def _chance_level(self) -> float:
+        return 1 / self.outputs
+
+    def calibrate(self, logits: np.ndarray, targets: np.ndarray, settings: Train) -> Calibration:
+        return Calibration(settings.temperature or self.fit_temperature(logits, targets), UNCALIBRATED.threshold)
+
+    def scores(self, logits: Any, calibration: Calibration) -> Any:
+        scaled = logits / calibration.temperature
+        return softmax(scaled, axis=1) if isinstance(logits, np.ndarray) else scaled.softmax(dim=1)
+
+    def decide(self, scores: np.ndarray, calibration: Calibration) -> np.ndarray:
+        return scores.argmax(axis=1)
+
+    def counts(self, predicted: np.ndarray, targets: np.ndarray) -> Counts:
+        classes = max(self.outputs, int(targets.max()) + 1)
+        parts = (targets[predicted == targets], predicted, targets)
+        return Counts(*(np.bincount(part, minlength=classes).astype(float) for part in parts))
+
+    def measure(self, predicted: np.ndarray, targets: np.ndarray) -> dict[str, float]:
+        counts, rows = self.counts(predicted, targets), float(len(targets))
+        said, true = counts.said, counts.true
+        above_chance = counts.right.sum() * rows - said @ true
+        return {
+            "accuracy": float(counts.right.sum() / rows),
+            # As scikit-learn: over the classes that the rows have or the model names.
+            "macro_f1": float(counts.f1[said + true > 0].mean()),
+            "micro_f1": counts.micro_f1,
+            "kappa": float(ratio(above_chance, rows**2 - said @ true)),
+            "mcc": float(ratio(above_chance, np.sqrt((rows**2 - said @ said) * (rows**2 - true @ true)))),
+        }
+
+    def _credits(self, scores: np.ndarray, targets: np.ndarray, metric: str | None) -> np.ndarray:
+        errors = np.square(scores - self.dense(targets)).sum(axis=1) / 2
+        if metric == "macro_f1":
+            weights = 1 / np.bincount(targets)[targets]
+            errors *= weights / weights.mean()
+        return 1 - errors
+
+    def confusions(self, predicted: np.ndarray, targets: np.ndarray) -> list[dict[str, Any]]:
+        pairs, counts = np.unique(np.stack([targets, predicted], axis=1), axis=0, return_counts=True)
+        return [
+            {"true": self.spell(pairs[cell, 0]), "predicted": self.spell(pairs[cell, 1]), "count": int(counts[cell])}
+            for cell in np.argsort(-counts, kind="stable")
+        ]

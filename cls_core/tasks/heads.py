@@ -1,0 +1,69 @@
+"""The last layer of a network: from features to logits. Both work in fp32, where logits do not tie."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+# Leave-one-out scores on six tasks were level from 0.5 to 1.5, and lower at 3.
+KERNEL_SHARPNESS = 1.5
+
+
+class Head(nn.Linear):
+    """A linear map of centred features. Uncentred, a large common offset would turn dropout into loud noise."""
+
+    centre: Tensor
+
+    def __init__(self, features: int, outputs: int, dropout: float = 0.0) -> None:
+        super().__init__(features, outputs)
+        nn.init.normal_(self.weight, std=0.02)
+        nn.init.zeros_(self.bias)
+        self.register_buffer("centre", torch.zeros(features))
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, input: Tensor) -> Tensor:
+        with torch.autocast(input.device.type, enabled=False):
+            return super().forward(self.dropout(input.float() - self.centre))
+
+
+def unit_parts(features: Tensor, parts: int) -> Tensor:
+    """Each pooled layer's vector at length 1, so that all count alike."""
+    return functional.normalize(features.float().unflatten(1, (parts, -1)), dim=-1).flatten(1)
+
+
+def kernel(directions: Tensor, anchors: Tensor) -> Tensor:
+    """1 for equal unit vectors, falling with the angle between them."""
+    return (KERNEL_SHARPNESS * (directions @ anchors.T - 1)).exp()
+
+
+class KernelHead(nn.Module):
+    """A weighted sum of the likenesses to the training rows, whose features it keeps as `anchors`."""
+
+    centre: Tensor
+    anchors: Tensor
+    weight: Tensor
+    bias: Tensor
+
+    def __init__(self, parts: int, centre: Tensor | None = None) -> None:
+        super().__init__()
+        self.parts = parts
+        for name in ("anchors", "weight", "bias"):
+            self.register_buffer(name, torch.empty(0))
+        self.register_buffer("centre", torch.empty(0) if centre is None else centre)
+        self.register_load_state_dict_pre_hook(_take_stored_shapes)
+
+    def directions(self, features: Tensor) -> Tensor:
+        return functional.normalize(unit_parts(features, self.parts) - self.centre, dim=-1)
+
+    def forward(self, input: Tensor) -> Tensor:
+        with torch.autocast(input.device.type, enabled=False):
+            return functional.linear(kernel(self.directions(input), self.anchors), self.weight, self.bias)
+
+
+def _take_stored_shapes(head: nn.Module, weights: Mapping[str, Tensor], prefix: str, *_: Any) -> None:
+    """The number of anchors follows from the training data, so only the stored weights know it."""
+    for name, buffer in head.named_buffers():
+        if prefix + name in weights:
+            buffer.resize_(weights[prefix + name].shape)

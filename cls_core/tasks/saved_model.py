@@ -1,0 +1,99 @@
+"""Reads a model folder's description and weights: whole, and brought up to date, or not at all."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from cls_core.config.files import read_stored_config
+from cls_core.config.migrations import upgrade
+from cls_core.config.schema import RunConfig
+from cls_core.data.dataset import Columns
+from cls_core.runtime.errors import InputError, first_line
+from cls_core.scoring.kinds import problem_from_json
+from cls_core.scoring.problem import Calibration, Problem
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+MANIFEST = "clstune.json"
+CONFIG = "config.yaml"
+EXACT_CONFIG = "exact_config.yaml"
+WEIGHTS = "model.safetensors"
+METRICS = "metrics.json"
+
+
+@dataclass(frozen=True)
+class Description:
+    """All that a model folder says of its model."""
+
+    # What was asked, and the same with what the machine made of it.
+    config: RunConfig
+    exact_config: RunConfig
+    problem: Problem
+    columns: Columns
+    calibration: Calibration
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Words whatever goes wrong while one file of a model folder is read."""
+    try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # JSON, safetensors and torch each raise their own types
+        raise InputError(f"{path} is damaged ({first_line(error)}). Copy the folder again.") from None
+
+
+def _manifest_1_to_2(manifest: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 wrote what the machine chose into its one config, and listed no files."""
+    return {**manifest, "exact_config": CONFIG, "sizes": {}}
+
+
+def is_model_folder(folder: Path) -> bool:
+    return (folder / MANIFEST).is_file()
+
+
+def read_description(folder: Path) -> Description:
+    if not is_model_folder(folder):
+        hint = f" Did you mean {folder / 'model'}?" if is_model_folder(folder / "model") else ""
+        raise InputError(
+            f"{folder} is not a model folder: it has no {MANIFEST}.{hint} Give the folder that a finished "
+            "training or search wrote."
+        )
+    with reading(folder / MANIFEST):
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        manifest = upgrade(manifest, manifest["format_version"], {1: _manifest_1_to_2}, folder)
+        for name, size in manifest["sizes"].items():
+            # A tokenizer that lacks one of its files still loads, with other rules.
+            if not (folder / name).is_file() or (folder / name).stat().st_size < size:
+                raise InputError(f"{folder / name} is damaged (missing or cut short). Copy the folder again.")
+        text, label = manifest["columns"]["text"], manifest["columns"]["label"]
+        return Description(
+            read_stored_config(folder / CONFIG),
+            read_stored_config(folder / manifest["exact_config"]),
+            problem_from_json(manifest["labels"]),
+            Columns(tuple(text), tuple(label) if isinstance(label, list) else label),
+            Calibration(**manifest["calibration"]),
+        )
+
+
+def read_weights(folder: Path) -> dict[str, Tensor]:
+    from safetensors.torch import load_file
+
+    with reading(folder / WEIGHTS):
+        return load_file(folder / WEIGHTS)
+
+
+def weights_under(prefix: str, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): weight for name, weight in weights.items() if name.startswith(prefix)}
+
+
+def read_metrics(folder: Path) -> dict[str, Any]:
+    with reading(folder / METRICS):
+        return json.loads((folder / METRICS).read_bytes())

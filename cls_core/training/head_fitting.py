@@ -1,0 +1,72 @@
+"""The parts of a training that fit the head instead of stepping: the probe before it, and a final head after it."""
+
+from functools import cached_property
+
+import numpy as np
+import torch
+from cachetools import LRUCache
+from torch import Tensor
+
+from cls_core.data.splitting import sample_rows
+from cls_core.runtime.device import Runtime
+from cls_core.tasks.interface import Setup, to_device
+from cls_core.training.frozen import MAX_ENTRY_BYTES, Cache
+from cls_core.training.inference import infer
+from cls_core.training.kernel_ridge import LEAVE_OUT_ROWS, TUNED_RIDGE, LeftOut, fit_kernel_head, leave_out
+from cls_core.training.loss import Loss
+from cls_core.training.probe import fit_linear_head, probe_sample_size
+
+# Trials that differ only in their rates start from the same head.
+_probes: LRUCache[object, dict[str, Tensor]] = LRUCache(16)
+
+
+class HeadFitter:
+    """Fits the head of `setup.network` to some of the setup's rows."""
+
+    def __init__(self, setup: Setup, rows: np.ndarray, loss: Loss, runtime: Runtime, cache: Cache | None) -> None:
+        """A `cache` says that the encoder never changes, so that its features are computed once."""
+        self.setup, self.network, self.rows = setup, setup.network, rows
+        self.loss, self.runtime, self.cache = loss, runtime, cache
+        self.train = setup.rows.take(rows)
+
+    def _computed(self, rows: np.ndarray | None) -> Tensor:
+        return torch.from_numpy(infer(self.network, self.setup.examples, self.runtime, rows, self.network.features))
+
+    @cached_property
+    def kept_features(self) -> Tensor | None:
+        """Of all the setup's rows."""
+        if self.cache is None or 4 * len(self.setup.rows) * len(self.network.head.centre) > MAX_ENTRY_BYTES:
+            return None
+        return self.cache.get(self.setup.features_key, lambda: {"features": self._computed(None)})["features"]
+
+    def _features(self, indices: np.ndarray) -> Tensor:
+        rows = self.rows[indices]
+        return self._computed(rows) if self.kept_features is None else self.kept_features[rows]
+
+    def _fit_linear(self, most_rows: int) -> dict[str, Tensor]:
+        indices = np.sort(np.random.default_rng(0).permutation(len(self.rows))[:most_rows])
+        labelled = to_device(self.loss.labelled(self.train, indices), self.runtime.device)
+        return fit_linear_head(self._features(indices).to(self.runtime.device), labelled, self.loss)
+
+    def probe(self) -> None:
+        """A quick linear fit, on a sample."""
+        problem, features_key = self.loss.problem, self.setup.features_key
+        key = (features_key, self.train.fingerprint, str(problem), self.loss.class_weights is None, self.runtime)
+        if features_key is None or key not in _probes:
+            _probes[key] = self._fit_linear(probe_sample_size(problem.outputs))
+        self.network.head.load_state_dict(_probes[key])
+
+    def linear(self) -> None:
+        self.network.head.load_state_dict(self._fit_linear(MAX_ENTRY_BYTES // (4 * len(self.network.head.centre))))
+
+    def kernel(self) -> LeftOut | None:
+        """Replace the head. On an encoder that has not seen the rows, leave-one-out predictions come with it."""
+        parts, left_out = self.network.feature_parts, None
+        if self.cache is not None:
+            real = len(self.rows) - len(self.setup.added_rows)
+            sample = sample_rows(self.train.take(np.arange(real)), self.loss.problem, LEAVE_OUT_ROWS)
+            indices = np.concatenate([sample, np.arange(real, len(self.rows))[:LEAVE_OUT_ROWS]])
+            left_out = leave_out(self._features(indices), parts, self.train.take(indices), len(sample), self.loss)
+        ridge = left_out.ridge if left_out else TUNED_RIDGE
+        self.network.head = fit_kernel_head(self._features, parts, self.train, self.loss, ridge).to(self.runtime.device)
+        return left_out

@@ -1,0 +1,103 @@
+"""Fits a kernel head in closed form, and predicts each training row as if it had been left out."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cls_core.data.dataset import Split
+from cls_core.data.splitting import leave_out_blocks, sample_rows
+from cls_core.tasks.heads import KernelHead, kernel, unit_parts
+from cls_core.training.inference import BLOCK_ROWS
+from cls_core.training.loss import Loss
+
+_RIDGES = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
+# An encoder that was trained on the rows separates them too well for leave-one-out to find the right ridge.
+TUNED_RIDGE = 0.1
+# Leave-one-out takes an eigendecomposition, whose time grows with the cube of the rows.
+LEAVE_OUT_ROWS = 1500
+# Up to this many rows, each is an anchor. Beyond it a sample is, and all rows still decide the weights.
+_MAX_EXACT_ROWS, _SAMPLED_ANCHORS = 12_000, 6000
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    """Predictions for rows that the head had not seen, under the ridge that made them best."""
+
+    ridge: float
+    logits: np.ndarray
+    targets: np.ndarray
+
+
+def _aims(split: Split, rows: np.ndarray, loss: Loss) -> tuple[Tensor, Tensor]:
+    """The ideal logits, and the square root of each row's weight as a column."""
+    labelled = loss.labelled(split, rows)
+    weights, dense = labelled["weights"], labelled["targets"]
+    if loss.class_weights is not None:
+        # A row weighs as its labels do on average, and 1 if it has none.
+        counts = dense.sum(dim=1)
+        weights = weights * torch.where(counts > 0, dense @ loss.class_weights.cpu() / counts.clamp(min=1), 1)
+    return loss.problem.ideal_logits(dense).double(), weights.double().clamp(min=1e-6).sqrt()[:, None]
+
+
+def _centred_head(features: Tensor, parts: int) -> KernelHead:
+    return KernelHead(parts, unit_parts(features, parts).mean(dim=0))
+
+
+def leave_out(features: Tensor, parts: int, split: Split, scored: int, loss: Loss) -> LeftOut:
+    """Only the first `scored` rows are predicted; those after them are class names.
+
+    With A the inverse of the ridged kernel matrix, the residuals of a block B of rows under the fit to all other
+    rows are inv(A[B, B]) (A y)[B]. One eigendecomposition gives A for every ridge.
+    """
+    directions = _centred_head(features, parts).directions(features)
+    aims, roots = _aims(split, np.arange(len(split)), loss)
+    mean = (aims * roots**2).sum(dim=0) / (roots**2).sum()
+    values, vectors = torch.linalg.eigh(roots * kernel(directions, directions).double() * roots.T)
+    projected = vectors.T @ (roots * (aims - mean))
+    blocks = leave_out_blocks(split.take(np.arange(scored)))
+    judged = np.sort(np.concatenate([rows for _, rows in blocks]))
+    larger, squares = [block for block, _ in blocks if len(block) > 1], vectors.square()
+
+    def residuals(ridge: float) -> Tensor:
+        inverses = 1 / (values.clamp(min=0) + ridge)
+        solved = vectors @ (inverses[:, None] * projected)
+        found = solved / (squares @ inverses)[:, None]
+        for block in larger:
+            found[block] = torch.linalg.solve((vectors[block] * inverses) @ vectors[block].T, solved[block])
+        return found[judged]
+
+    by_ridge = {ridge: residuals(ridge) for ridge in _RIDGES}
+    best = min(by_ridge, key=lambda ridge: float(by_ridge[ridge].square().sum()))
+    return LeftOut(best, (aims[judged] - by_ridge[best] / roots[judged]).float().numpy(), split.targets[judged])
+
+
+def fit_kernel_head(
+    features_of: Callable[[np.ndarray], Tensor], parts: int, split: Split, loss: Loss, ridge: float
+) -> KernelHead:
+    """`features_of` takes indices into `split`, and is asked for a bounded number at a time."""
+    is_exact = len(split) <= _MAX_EXACT_ROWS
+    anchor_rows = np.arange(len(split)) if is_exact else sample_rows(split, loss.problem, _SAMPLED_ANCHORS)
+    features = features_of(anchor_rows)
+    head = _centred_head(features, parts)
+    head.anchors = head.directions(features)
+    aims, roots = _aims(split, anchor_rows, loss)
+    mean = (aims * roots**2).sum(dim=0) / (roots**2).sum()
+    system = kernel(head.anchors, head.anchors).double()
+    if is_exact:
+        system.diagonal().add_(ridge / roots[:, 0] ** 2)
+        right = aims - mean
+    else:
+        # The small addition keeps repeated anchors from making the system singular.
+        system.mul_(ridge).diagonal().add_(1e-4)
+        right = torch.zeros_like(aims)
+        for rows in np.array_split(np.arange(len(split)), -(-len(split) // BLOCK_ROWS)):
+            aims, roots = _aims(split, rows, loss)
+            likeness = roots * kernel(head.directions(features_of(rows)), head.anchors).double()
+            system.addmm_(likeness.T, likeness)
+            right.addmm_(likeness.T, roots * (aims - mean))
+    head.weight = torch.cholesky_solve(right, torch.linalg.cholesky(system)).T.float().contiguous()
+    head.bias = mean.float()
+    return head

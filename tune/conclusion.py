@@ -1,0 +1,130 @@
+"""Ends a study: scores the winner and base on test, once, and writes the verdict, the advice and the report."""
+
+from dataclasses import replace
+
+from cls_core.data.dataset import Split
+from cls_core.models.folder import write_metrics
+from cls_core.models.predictor import Predictor
+from cls_core.runtime.errors import WorkFailed
+from cls_core.runtime.files import write_file
+from cls_core.scoring.metrics import direction
+from cls_core.scoring.problem import Outcomes
+from cls_core.tasks.saved_model import read_metrics
+from tune.execution.coordinator import give_up_if_all_failed
+from tune.reporting.advice import advise, importances, rare_class_advice, scored_view
+from tune.stages.agenda import Agenda
+from tune.stages.choose import Choose
+from tune.stages.deliver import Deliver
+from tune.stages.uncertainty import Difference, metric_scorer, standard_error
+from tune.study.record import REPORT
+from tune.study.runs import Choice, Conclusion, Evidence, Gain, Kind, Run, State
+
+
+def _predictor(agenda: Agenda, run: Run) -> Predictor:
+    """On the device that was asked for, unless only the workers have it."""
+    return Predictor(agenda.weights.folder(run), device="cpu" if run.config.train.device == "cpu" else "auto")
+
+
+def _on_test(agenda: Agenda, run: Run | None) -> Outcomes | None:
+    test = run and agenda.plan.dataset(run.config).test
+    if run is None or not test:
+        return None
+    if (outcomes := agenda.weights.outcomes(run, "test")) is None:
+        agenda.weights.save_outcomes(run, outcomes := _predictor(agenda, run).outcomes(test), "test")
+    return outcomes
+
+
+def _on_dev(agenda: Agenda, winner: Run, dev: Split) -> Outcomes | None:
+    """None for a screen, which may have been fitted on dev."""
+    can_predict = agenda.weights.has(winner) and not winner.config.data.fold_dev
+    return agenda.weights.outcomes(winner) or (_predictor(agenda, winner).outcomes(dev) if can_predict else None)
+
+
+def _gain_without_test(agenda: Agenda, choice: Choice) -> Gain | None:
+    study = agenda.study
+    winner, base = study.runs[choice.winner], study.base
+    if base is None or base.state is not State.COMPLETE or winner.config.data.fold_dev:
+        return None
+    if winner is base:
+        return Gain(0.0, Evidence.DEV)
+    rounds = max(map(len, choice.rounds.values()), default=0)
+    if rounds and (gain := Choose(agenda).contest().gain(winner.name, rounds)):
+        return gain
+    assert winner.score is not None and base.score is not None
+    return Gain(direction(study.metric) * (winner.score - base.score), Evidence.DEV)
+
+
+def _delivered(agenda: Agenda, choice: Choice) -> tuple[Choice, Run, list[str]]:
+    """The model to deliver. Where the winner has none, the best candidate that has one takes its place."""
+    study, winner = agenda.study, agenda.study.runs[choice.winner]
+    if run := Deliver(agenda).finished_model(winner):
+        return choice, run, []
+    screens = [run for run in study.ranked(Kind.SCREEN) if winner.kind is Kind.FROZEN]
+    run = next(filter(agenda.weights.has, [winner, *screens, *study.ranked(), *study.ranked(Kind.SCREEN)]), None)
+    if run is None:
+        raise WorkFailed(f"No model is left in {agenda.weights.root}. Train one: python -m tune.retrain {study.name}")
+    rows = f"{run.outcome.rows:,} rows" if run.outcome and run.outcome.rows else "the train rows"
+    remedy = "Raise search.time_budget" if agenda.is_over else f"Run python -m tune.retrain {study.name} --fold-dev"
+    remark = f"The model is that of {run.name}, trained on {rows}: a final run did not finish. {remedy} for one."
+    if run.state is State.CUT:
+        remark = f"The time budget cut {run.name} short, and best_config.yaml trains it to its end. {remedy}."
+    return replace(choice, winner=run.name), run, [remark]
+
+
+def conclude(agenda: Agenda) -> Conclusion:
+    study, weights, plan = agenda.study, agenda.weights, agenda.plan
+    if (stored := study.conclusion()) and (study.folder / REPORT).exists():
+        return stored
+    give_up_if_all_failed(study)
+    if not (choice := study.choice()):
+        limit = study.settings.latency_limit
+        cause = f"No model tried meets the latency limit of {limit:g} ms" if limit else "No trial completed"
+        raise WorkFailed(f"{cause}. See python -m tune.results {study.name}, and change the space under a new --name.")
+
+    dataset = plan.dataset(study.runs[choice.winner].config)
+    problem, scorer = dataset.problem, metric_scorer(dataset.problem, study.metric)
+    conclusion = stored or _judged(agenda, choice)
+    winner = study.runs[conclusion.choice.winner]
+    on_dev, view = _on_dev(agenda, winner, dataset.dev), scored_view(study)
+    importance = importances(study, view)
+    if not stored:
+        error = standard_error(on_dev, dataset.dev.targets, scorer) if on_dev else 0.0
+        by_test = conclusion.gain is not None and conclusion.gain.evidence is Evidence.TEST
+        by_folds = conclusion.gain is not None and conclusion.gain.evidence is Evidence.FOLDS
+        judged = (
+            ("test", dataset.test) if by_test else ("labelled", dataset.known) if by_folds else ("dev", dataset.dev)
+        )
+        closed = study.header.closed if study.header.closed and study.header.closed[0] == agenda.request else ("", "")
+        advice = [closed[1], conclusion.choice.remark, *conclusion.advice, rare_class_advice(problem, *judged)]
+        advice += advise(study, winner, importance, len(dataset.dev), error)
+        conclusion = replace(conclusion, advice=list(filter(None, advice)))
+
+    from tune.reporting.report import render_report
+
+    write_file(study.folder / REPORT, render_report(study, conclusion, view, importance, dataset, on_dev).encode())
+    study.conclude(conclusion)
+    weights.tidy()
+    return conclusion
+
+
+def _judged(agenda: Agenda, choice: Choice) -> Conclusion:
+    """Also writes the scores into the delivered model's metrics.json."""
+    study = agenda.study
+    choice, delivered, remarks = _delivered(agenda, choice)
+    winner, dataset = study.runs[choice.winner], agenda.plan.dataset(delivered.config)
+    of_base = delivered if winner.is_base and winner.state is State.COMPLETE else None
+    of_base = of_base or (study.base and Deliver(agenda).finished_model(study.base, scores_suffice=True))
+    ours, theirs = _on_test(agenda, delivered), _on_test(agenda, of_base)
+    scores, gain = {}, None
+    if dataset.test:
+        targets = dataset.test.targets
+        found = {"test": ours, "base_test": theirs}
+        scores = {key: dataset.problem.score(outcomes, targets) for key, outcomes in found.items() if outcomes}
+        if ours and theirs:
+            scorer = metric_scorer(dataset.problem, study.metric)
+            gain = Difference([ours], [theirs], targets, scorer).as_gain(Evidence.TEST)
+    folder = agenda.weights.folder(delivered)
+    # A refitted model has seen dev, so its dev figures are those of the run that it repeats.
+    write_metrics(folder, {"dev": winner.best.metrics if winner.best else {}, **read_metrics(folder), **scores})
+    gain = gain or _gain_without_test(agenda, choice)
+    return Conclusion(choice, delivered.name, gain, scores.get("test"), scores.get("base_test"), remarks)

@@ -1,0 +1,73 @@
+"""The two places where a coordinator's jobs can run: on Ray Tune, as every search does, or in this process."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Protocol
+
+from cls_core.training.frozen import Cache
+from tune.execution.cluster import is_ray_running, live_nodes, ray_session
+from tune.execution.coordinator import Coordinator
+from tune.execution.worker import Worker
+from tune.planning.resources import Node, this_machine
+
+
+class Executor(Protocol):
+    """Runs jobs until the coordinator has none left."""
+
+    @property
+    def is_local(self) -> bool:
+        """Whether its workers are on this machine, and nobody else's work is."""
+
+    def session(self) -> AbstractContextManager[list[Node]]:
+        """Starts whatever it needs, and gives the machines that it has."""
+
+    def run(self, coordinator: Coordinator, cache: Path) -> None:
+        """Within a session. Workers on this machine share the folder `cache`."""
+
+
+class OnRay:
+    """On the cluster at `address`, on a Ray that the caller started, or else on a Ray of our own."""
+
+    def __init__(self, address: str | None = None) -> None:
+        self.address = address
+        self.is_local = address is None and not is_ray_running()
+
+    @contextmanager
+    def session(self) -> Iterator[list[Node]]:
+        with ray_session(self.address):
+            yield live_nodes()
+
+    def run(self, coordinator: Coordinator, cache: Path) -> None:
+        from tune.execution.ray_tune import run_jobs
+
+        run_jobs(coordinator, cache if self.is_local else None)
+
+
+@dataclass
+class InProcess:
+    """For tests and debugging: a breakpoint in a trial works here. `at_once` jobs take turns, an evaluation each."""
+
+    at_once: int = 1
+    is_local = True
+
+    @contextmanager
+    def session(self) -> Iterator[list[Node]]:
+        (machine,) = this_machine()
+        yield [Node(machine.name, self.at_once, machine.gpus)]
+
+    def step(self, coordinator: Coordinator, ticket: str, worker: Worker) -> None:
+        coordinator.on_report(ticket, worker.advance())
+
+    def run(self, coordinator: Coordinator, cache: Path) -> None:
+        tickets, workers = map(str, count()), {}
+        while True:
+            while job := coordinator.next_job(ticket := next(tickets)):
+                workers[ticket] = Worker(job, coordinator.plan.datasets, Cache(cache))
+            if not coordinator.running:
+                return
+            workers = {ticket: workers[ticket] for ticket in coordinator.running}
+            for ticket, worker in workers.items():
+                self.step(coordinator, ticket, worker)

@@ -1,0 +1,131 @@
+"""Every check that can be made before Ray starts. What passes them is a `Plan`."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from cls_core.config.fields import Role
+from cls_core.config.schema import RunConfig
+from cls_core.data.dataset import Dataset
+from cls_core.runtime.errors import InputError, Problems
+from cls_core.runtime.files import digest
+from cls_core.tasks.catalogue import prepare_dataset, read_dataset
+from cls_core.tasks.saved_model import is_model_folder
+from tune.planning.encoders import Encoders, choose_encoders
+from tune.planning.plan import Plan, data_key
+from tune.planning.resources import choose_placement, this_machine
+from tune.planning.search_file import find_search_file, read_search_file
+from tune.study.definition import Definition
+from tune.study.record import Study
+from tune.study.space import Space
+
+
+def model_files_in(folder: Path) -> dict[str, Path]:
+    """What loading reads, by relative name. Optimizer states and other formats of the weights are left behind."""
+    found = folder.rglob("*") if is_model_folder(folder) else folder.iterdir()
+    files = sorted(file for file in found if file.is_file() and not file.name.startswith("."))
+    skipped = {".pt", ".pth", ".h5", ".msgpack", ".ot", ".onnx", ".py", ".md"}
+    if any(file.suffix == ".safetensors" for file in files):
+        skipped.add(".bin")
+    return {file.relative_to(folder).as_posix(): file for file in files if file.suffix not in skipped}
+
+
+def _folder_digest(folder: Path) -> str:
+    hashes = {}
+    for name, path in model_files_in(folder).items():
+        with path.open("rb") as file:
+            hashes[name] = hashlib.file_digest(file, "sha256").hexdigest()
+    return digest(hashes)
+
+
+def _study_name(space: Path, data: str | Path | None, name: str | None) -> str:
+    if name is None:
+        stems = [space.stem, *([Path(data).resolve().stem] if data else [])]
+        return re.sub(r"[^\w.-]+", "_", "-".join(stems)).lstrip(".-")[:100]
+    if not re.fullmatch(r"\w[\w.-]{0,99}", name):
+        raise InputError(f"--name {name!r}: use up to 100 letters, digits, dots, dashes and underscores.")
+    return name
+
+
+def _configs_to_check(space: Space, interior: bool = False) -> list[RunConfig]:
+    """Base, and every combination of the keys that the data or an encoder could make invalid."""
+    keys = space.base.keys_with(Role.ROWS, Role.SHAPE, Role.PROBLEM_BOUND, Role.LAYER_BOUND)
+    return [space.base, *(space.base.replace(point) for point in space.combinations_of(keys, interior) if point)]
+
+
+def _check_datasets(space: Space, of_base: Dataset, problems: Problems) -> dict[str, Dataset]:
+    ends, thorough = _configs_to_check(space), _configs_to_check(space, interior=True)
+    groups: dict[str, list[RunConfig]] = {}
+    for config in ends:
+        groups.setdefault(data_key(config), []).append(config)
+    datasets: dict[str, Dataset] = {}
+    for key, group in groups.items():
+        with problems.collect():
+            datasets[key] = prepare_dataset(read_dataset(group[0]) if datasets else of_base, group)
+            if len(thorough) > len(ends):
+                prepare_dataset(datasets[key], [config for config in thorough if data_key(config) == key])
+        if not datasets:
+            break  # base's own problem, which the others would only repeat
+    scored_on = {(d.fingerprints["labels"], d.dev.targets.tobytes()) for d in datasets.values()}
+    has_held_out = len(datasets) > 1 and any(dataset.dev_is_held_out for dataset in datasets.values())
+    if len(scored_on) > 1 or has_held_out:
+        problems.add(
+            "The searched data keys give trials different dev rows or labels, so their scores cannot be compared. "
+            "Give a dev file in which every searched column is filled."
+        )
+    return datasets
+
+
+def make_plan(
+    space_name: str | Path, data: str | Path | None, name: str | None, overrides: Mapping[str, Any], local: bool
+) -> Plan:
+    problems, stored = Problems(), None
+    with problems.collect():
+        name = _study_name(find_search_file(space_name), data, name)
+        stored = study.definition if (study := Study.find(name)) else None
+    file = read_search_file(space_name, overrides, data, problems, stored)
+    settings, base = file.settings, file.space.base
+    if not file.space.dimensions:
+        # Without a space it is one tracked training, unless a stage is asked for by name.
+        quiet = {} if settings.screen else {"confirm": None, "refit": bool(settings.refit)}
+        settings = settings.model_copy(update={"trials": 1, **quiet})
+    if base.data.fold_dev:
+        problems.add("data.fold_dev leaves no dev set to rank trials on. Remove it, and set search.refit=true.")
+    if local:
+        with problems.collect():
+            choose_placement(settings, base.train, this_machine())
+
+    datasets, encoders = {}, Encoders([], file.space, [])
+    with problems.collect():
+        dataset = read_dataset(base)
+        encoders = choose_encoders(file, dataset, stored)
+        datasets = _check_datasets(encoders.space, dataset, problems)
+        if settings.register_as and not dataset.columns.text:
+            problems.add("search.register_as: only models that read text columns are logged to MLflow. Remove the key.")
+        if settings.refit and (dataset.problem.memberships(dataset.dev.targets)[1] >= dataset.problem.outputs).any():
+            problems.add(
+                "search.refit: dev has labels that train lacks. Add training rows with them, or remove the key."
+            )
+    problems.raise_if_any()
+
+    assert name is not None
+    space = encoders.space
+    screened = [space.base.replace({"model.name": encoder}) for encoder in encoders.names]
+    configs = [*_configs_to_check(space), *screened]
+    folders = {str(folder): folder for config in configs for folder in config.local_folders().values()}
+    fingerprints = [dataset.fingerprints for dataset in datasets.values()]
+    definition = Definition(
+        experiment=file.path.stem,
+        base={**space.base.flat(), "train.metric": dataset.problem.choose_metric(base.train.metric)},
+        dimensions=list(space.dimensions),
+        settings=settings,
+        data={part: "+".join(str(found[part]) for found in fingerprints) for part in fingerprints[0]},
+        folders={path: _folder_digest(folder) for path, folder in folders.items()},
+        encoders=encoders.names,
+        edition=file.edition,
+        **({"first_format": stored.first_format} if stored else {}),
+    )
+    picks = file.asks_for_screen and "model.name" in space.keys
+    return Plan(name, definition, datasets, folders, file.pinned, encoders.notes, encoders.downloaded_bytes, picks)

@@ -1,0 +1,46 @@
+"""Which encoders, layers, pooling and length suit this data? One frozen pass of each encoder answers that."""
+
+from cls_core.models.screening import FROZEN
+from cls_core.runtime.files import digest
+from tune.stages.agenda import Stage
+from tune.stages.latency import latency_of
+from tune.study.runs import Kind, Run, short_name
+
+
+class Screen(Stage):
+    """Screens every encoder, and then trains the best one's head as a finalist."""
+
+    kinds = (Kind.SCREEN,)
+
+    def _label(self, encoder: str) -> str:
+        shorts = list(map(short_name, self.study.definition.encoders))
+        short = short_name(encoder)
+        return (
+            short
+            if shorts.count(short) == 1
+            else f"{short} {digest(self.study.definition.encoders.index(encoder))[:4]}"
+        )
+
+    def _run(self, kind: Kind, point: dict[str, object]) -> Run | None:
+        name, base = f"{kind} {self._label(str(point['model.name']))}", self.study.space.base
+        if name in self.study.runs:
+            return None
+        return Run(kind, name, base, point, latency_ms=latency_of(base.replace(point), self.plan, self.study))
+
+    def next_run(self, settled: bool) -> Run | None:
+        if self.agenda.is_over and self.study.runs:
+            return None
+        for encoder in self.study.definition.encoders:
+            # Where the winner is refitted, the screen's model is that refit already, if its sample is all the rows.
+            if run := self._run(Kind.SCREEN, {"model.name": encoder, **FROZEN, "data.fold_dev": self.plan.refits}):
+                return run
+        if any(run.kind is Kind.SCREEN for run in self.study.unfinished()):
+            return None
+        for screen in self.study.ranked(Kind.SCREEN):
+            point = {**screen.settings, "data.fold_dev": False}
+            assert screen.outcome is not None
+            is_cached = screen.outcome.rows >= len(self.plan.dataset().train)
+            run = self._run(Kind.FROZEN, point)
+            if run is None or is_cached or self.agenda.allows(self.agenda.estimate(run.config)):
+                return run
+        return None

@@ -1,0 +1,99 @@
+"""Brings a study's records up to date: from an earlier format, and from an earlier place on the disk."""
+
+import uuid
+from pathlib import Path
+from typing import Any
+
+from cls_core.config.migrations import FORMAT_VERSION, upgrade, upgrade_settings
+from cls_core.config.schema import PATH_KEYS
+from cls_core.runtime.files import digest, moved
+from tune.study.store import Records
+
+# Stands for the study's present basis, which only the loaded study can work out.
+CURRENT_BASIS = "current"
+_RESOLVED_IN_1 = ("device", "precision", "threads", "batch_size", "grad_accum")
+
+
+def _outcome_1_to_2(stored: Records, asked_stop: int | None, row_state: str = "") -> Records:
+    """Format 1 called a run that the time budget had cut complete, and noted the step among the settings used."""
+    kept = {key: value for key, value in stored.items() if key not in ("used", "device")}
+    used = stored["used"]
+    if used:
+        kept["resolved"] = {name: used[f"train.{name}"] for name in _RESOLVED_IN_1}
+        kept["state"] = "cut" if used["train.stop_step"] != asked_stop else stored["state"]
+    return {**kept, "values_at_fault": stored["state"] == "failed" and row_state == "PRUNED"}
+
+
+def _runs_1_to_2(old: Records) -> dict[str, Records]:
+    runs: dict[str, Records] = {}
+    stops = {}
+    for row in (row for row in old["trials"] if "drawn" in row):
+        name, drawn = f"trial {row['number']}", row["drawn"]
+        stops[name] = {**old["definition"]["base"], **drawn["point"]}["train.stop_step"]
+        has_ended = row["state"] not in ("RUNNING", "WAITING")
+        outcome = _outcome_1_to_2(row["outcome"], stops[name], row["state"]) if has_ended else None
+        runs[name] = {"kind": "trial", "name": name, "number": row["number"], **drawn, "outcome": outcome}
+    for key, stored in old.items():
+        if key.startswith("confirmation:"):
+            _, number, seed = key.split(":")
+            trial, name = f"trial {number}", f"trial {number}, seed {seed}"
+            point = {**runs[trial]["point"], "train.seed": int(seed)}
+            outcome = _outcome_1_to_2(stored, stops[trial])
+            runs[name] = {"kind": "confirm", "name": name, "point": point, "repeats": trial, "outcome": outcome}
+    return runs
+
+
+def _conclusion_1_to_2(old: Records, runs: dict[str, Records]) -> Records:
+    stored, winner = old["conclusion"], f"trial {old['conclusion']['winner']}"
+    finished = [run for run in runs.values() if run["kind"] == "trial" and run["outcome"]]
+    confirmed = sorted([int(part) for part in key.split(":")[1:]] for key in old if key.startswith("confirmation:"))
+    is_current = stored["basis"] == digest([len(finished), confirmed, old["definition"]["settings"]["confirm"]])
+    rounds = {f"trial {e['trial']}": [f"trial {e['trial']}, seed {s}" for s in e["seeds"]] for e in stored["confirmed"]}
+    gain = {"value": stored["gain"], "evidence": "seeds" if rounds else "dev", "interval": stored["interval"]}
+    # A gain over a base that was cut short is none.
+    has_gain = stored["gain"] is not None and runs["trial 0"]["outcome"]["state"] == "complete"
+    choice = {"basis": CURRENT_BASIS if is_current else "", "winner": winner, "rounds": rounds}
+    conclusion = {"choice": choice, "delivered": winner, "gain": gain if has_gain else None}
+    return {"choice": choice, "conclusion": {**conclusion, "test": stored["test"], "advice": stored["advice"]}}
+
+
+def _guess_home(base: Records) -> str:
+    """Format 1 did not note its working folder. If the data has gone, look for a folder that has become this one."""
+    for path in (Path(base[key]) for key in PATH_KEYS if base.get(key)):
+        if path.is_absolute() and not path.exists():
+            for folder in reversed(path.parents):
+                if path.relative_to(folder).exists():
+                    return str(folder)
+    return str(Path.cwd())
+
+
+def _study_1_to_2(old: Records) -> Records:
+    base, runs = upgrade_settings(old["definition"]["base"], 1, "The study"), _runs_1_to_2(old)
+    header: Records = {key: old[key] for key in ("id", "created", "versions", "seconds", "gave_up") if key in old}
+    header.update(home=_guess_home(base), shared_id=old["id"])
+    header["latencies"] = {key.removeprefix("latency:"): ms for key, ms in old.items() if key.startswith("latency:")}
+    return {
+        "header": header,
+        "definition": {**old["definition"], "base": base, "first_format": 1},
+        **{f"run:{name}": run for name, run in runs.items()},
+        **(_conclusion_1_to_2(old, runs) if "conclusion" in old else {}),
+    }
+
+
+def _relocated(value: Any, home: str) -> Any:
+    if isinstance(value, dict):
+        return {_relocated(key, home): _relocated(inner, home) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_relocated(inner, home) for inner in value]
+    return moved(value, home, Path.cwd()) if isinstance(value, str) and value.startswith(home) else value
+
+
+def up_to_date(records: Records, source: str) -> Records:
+    """Nothing is written here: a study that is only read stays as it is on disk."""
+    records = upgrade(records, records.get("format_version"), {1: _study_1_to_2}, source)
+    if (home := records["header"]["home"]) != str(Path.cwd()):
+        records = _relocated(records, home)
+        # On a store that others share, a copy must not write over the runs of its original.
+        shared_id = uuid.uuid5(uuid.NAMESPACE_URL, f"{records['header']['shared_id']}/{Path.cwd()}").hex
+        records["header"].update(home=str(Path.cwd()), shared_id=shared_id)
+    return {**records, "format_version": FORMAT_VERSION}
