@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from cls_core.config.fields import dotted_fields
 from cls_core.config.files import parse_config
 from cls_core.config.schema import GraphConfig, TextConfig
 from tune.study.settings import SearchSettings
@@ -15,23 +16,23 @@ from tune.study.settings import SearchSettings
 PAGE = Path(__file__).with_name("config.md")
 _INTRODUCTION = """# Config reference
 
-<!-- Written by `make docs` from cls_core/config.py and tune/settings.py. -->
+<!-- Written by `make docs` from cls_core/config/sections.py and tune/study/settings.py. -->
 
 A run config is YAML 1.2 with the sections `data`, `model`, `train` and `adversarial`, and `task: text` (the default)
 or `task: graph`. Keys may be nested or dotted, and unknown keys are refused. Paths in a file are relative to that
-file. `--set KEY=VALUE` changes one key. Saved configs also hold `format_version`.
+file. `--set KEY=VALUE` changes one key. A saved config also holds `format_version` and `working_folder`, and must
+have every key.
 """
 
 
 def _rows(model: type[BaseModel], prefix: str = "", defaults: Mapping[str, Any] | None = None) -> Iterator[str]:
-    for name, field in model.model_fields.items():
-        key, kinds = prefix + name, (field.annotation, *typing.get_args(field.annotation))
-        if section := next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel)), None):
-            yield from _rows(section, f"{key}.", defaults)
-        elif field.description:
+    for key, field in dotted_fields(model, prefix):
+        if field.description:
             default = json.dumps((defaults or {}).get(key, field.default)).strip('"')
             is_choice = typing.get_origin(field.annotation) is typing.Literal
-            choices = ", ".join(f"`{choice}`" for choice in kinds[1:]) + ". " if is_choice else ""
+            choices = (
+                ", ".join(f"`{choice}`" for choice in typing.get_args(field.annotation)) + ". " if is_choice else ""
+            )
             yield f"| `{key}` | `{default}` | {choices}{' '.join(field.description.split())} |"
 
 
@@ -41,7 +42,8 @@ def page() -> str:
     sections = {
         "Text runs": text,
         "Graph runs\n\nThese keys are added or differ. Of the other `data` and `model` keys above, only `data.path`, "
-        "`data.encoding`,\n`data.problem`, `data.dev_fraction` and `data.fold_dev` apply.": graph,
+        "`data.encoding`,\n`data.problem`, `data.dev_fraction` and `data.fold_dev` apply, and "
+        "`train.freeze` does not.": graph,
         "The `search` section": list(_rows(SearchSettings, "search.")),
     }
     header = "| Key | Default | Meaning |\n|---|---|---|"

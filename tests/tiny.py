@@ -14,11 +14,11 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from cls_core.config.files import load_config
-from cls_core.tasks.interface import prepare_dataset, read_dataset
+from cls_core.tasks.catalogue import prepare_dataset, read_dataset
 from cls_core.training.loop import Trainer
 
 ROOT = Path(__file__).resolve().parent.parent
-FAMILIES = ["bert", "distilbert", "roberta", "xlm-roberta", "modernbert"]
+FAMILIES = ["bert", "distilbert", "roberta", "xlm-roberta", "modernbert", "mpnet"]
 TOPICS = {
     "fruit": ["apple", "pear", "plum", "lime"],
     "tool": ["saw", "drill", "nail", "axe"],
@@ -31,7 +31,7 @@ UNUSED = ["never", "seen", "before"]
 def _tokenizer(family):
     words = ["[CLS]", "[PAD]", "[SEP]", "[UNK]", "[MASK]", *FILLER, *UNUSED]
     vocabulary = {word: index for index, word in enumerate(words + [w for topic in TOPICS.values() for w in topic])}
-    if "roberta" not in family:
+    if "roberta" not in family and family != "mpnet":
         return transformers.BertTokenizer(vocab=vocabulary)
     backend = Tokenizer(models.WordLevel(vocabulary, "[UNK]"))
     backend.pre_tokenizer = pre_tokenizers.Whitespace()

@@ -1,99 +1,144 @@
-"""Finds the train, dev and test files that a config points at."""
+"""Finds the train, dev and test files that a config points at, and the one table that a prediction reads."""
 
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Protocol
 
 from cls_core.config.files import HUB_PREFIX
 from cls_core.config.sections import TextData
 from cls_core.data.dataset import SPLIT_NAMES
+from cls_core.data.formats.archives import PACKED_SUFFIXES, Entry, unpacked
 from cls_core.data.formats.arrow_files import is_saved_dataset, read_hub_dataset
-from cls_core.data.formats.reading import SUFFIXES, read_table
+from cls_core.data.formats.file_sets import as_shards, class_folders, label_file_of
+from cls_core.data.formats.reading import SUFFIXES, read_parts, standard_input
 from cls_core.data.formats.table import ReadOptions, Table
 from cls_core.runtime.decoding import open_text
 from cls_core.runtime.errors import InputError, listing
 
 _CLASS_FILES = ("class.txt", "classes.txt")
-_NOT_DATA = re.compile(r"[.~].*|(readme|licen[sc]e|class|classes|dataset_dict|dataset_infos?)\..*", re.IGNORECASE)
+_NOT_DATA = re.compile(r"(readme|licen[sc]e|class|classes|dataset_dict|dataset_infos?)\..*", re.IGNORECASE)
+
+
+class _Opener(Protocol):
+    """Opens one split."""
+
+    def __call__(self, options: ReadOptions) -> Table: ...
 
 
 @dataclass(frozen=True)
 class Layout:
-    # Opens each split that exists.
-    splits: dict[str, Callable[[], Table]]
+    """The splits that exist, and the names that class.txt gives to numbered labels."""
+
+    splits: dict[str, _Opener]
     class_names: list[str]
 
 
-def _data_files(folder: Path) -> list[Path]:
-    files = (path for path in folder.iterdir() if path.is_file() and path.suffix.lower() in SUFFIXES)
-    return sorted(path for path in files if not _NOT_DATA.fullmatch(path.name))
+def _data_files(folder: Entry) -> list[Entry]:
+    """Without the label files that belong to one of the others. YAML is data only where nothing else is."""
+    files = [file for file in folder.children() if file.path.is_file() and not _NOT_DATA.fullmatch(file.path.name)]
+    partners = {file: label_file_of(file) for file in files} if len(files) < 100 else {}
+    files = [file for file in files if file.path.suffix.lower() in (*SUFFIXES, *PACKED_SUFFIXES) or partners.get(file)]
+    files = [file for file in files if file not in partners.values()]
+    # An archive beside what was unpacked from it is the same data again.
+    unpacked_stems = {file.path.stem for file in files if file.path.suffix.lower() not in PACKED_SUFFIXES}
+    files = [
+        f for f in files if f.path.suffix.lower() not in PACKED_SUFFIXES or f.plain_name.stem not in unpacked_stems
+    ]
+    return [file for file in files if file.path.suffix.lower() not in (".yml", ".yaml")] or files
 
 
-def _find_split(folder: Path, split: str) -> Path | None:
-    names = SPLIT_NAMES[split]
-    files = _data_files(folder)
-    found = [path for path in files if path.stem.lower() in names]
-    for child in sorted(folder.iterdir()):
-        if child.is_dir() and child.name.lower() in names:
-            found += [child] if is_saved_dataset(child) else _data_files(child)
-    found = found or [path for path in files if set(re.findall("[a-z]+", path.stem.lower())) & set(names)]
-    if len(found) > 1:
+def _find_split(folder: Entry, split: str) -> list[Entry]:
+    """One file or folder, the shards of one table, or nothing."""
+    names, files = SPLIT_NAMES[split], _data_files(folder)
+    found = [file for file in files if file.plain_name.stem.lower() in names]
+    for child in folder.children():
+        if child.path.is_dir() and child.path.name.lower() in names:
+            found += [child] if is_saved_dataset(child.path) or class_folders(child) else _data_files(child)
+    found = found or [file for file in files if set(re.findall("[a-z]+", file.plain_name.stem.lower())) & set(names)]
+    parts = (as_shards(found) if found else None) or found
+    if len(found) > 1 and parts is found:
         raise InputError(
-            f"{folder}: the {split} split could be {listing([path.relative_to(folder) for path in found])}. "
+            f"{folder.source}: the {split} split could be {listing([f.path.relative_to(folder.path) for f in found])}. "
             "Keep one, or name the files in data.train, data.dev and data.test."
         )
-    return found[0] if found else None
+    return parts
 
 
-def _find_in_folder(folder: Path) -> dict[str, Path]:
-    for place in (folder, folder / "data"):
-        if place.is_dir() and _find_split(place, "train"):
-            return {split: path for split in SPLIT_NAMES if (path := _find_split(place, split))}
-    files = _data_files(folder)
-    if len(files) == 1 and not _find_split(folder, "test"):
-        return {"train": files[0]}
+def _find_splits(entry: Entry, cleanup: ExitStack) -> dict[str, list[Entry]]:
+    entry = unpacked(entry, cleanup)
+    if not entry.path.is_dir() or is_saved_dataset(entry.path):
+        return {"train": [entry]}
+    for place in (entry, entry / "data"):
+        if place.path.is_dir() and _find_split(place, "train"):
+            return {split: parts for split in SPLIT_NAMES if (parts := _find_split(place, split))}
+    if class_folders(entry):
+        return {"train": [entry]}
+    files = _data_files(entry)
+    if parts := (as_shards(files) if files else None) or (files if len(files) == 1 else None):
+        return {"test" if _find_split(entry, "test") else "train": parts}
     raise InputError(
-        f"{folder} has no training file such as train.csv (found: {listing([f.name for f in files]) or 'no data'}). "
-        "Rename one, or name it in data.train."
+        f"{entry.source} has no training file such as train.csv (found: "
+        f"{listing([file.path.name for file in files]) or 'no data'}). Rename one, or name it in data.train."
     )
 
 
-def _class_names(train: Path, encoding: str | None) -> list[str]:
-    folders = [train.parent, train.parent.parent] if train.parent.name in ("data", "train") else [train.parent]
-    for path in (folder / name for folder in folders for name in _CLASS_FILES):
-        if path.is_file():
-            with open_text(path, encoding) as text:
+def _class_names(train: Entry, encoding: str | None) -> list[str]:
+    folders = [train.parent, train.parent.parent] if train.path.parent.name in ("data", "train") else [train.parent]
+    for file in (folder / name for folder in folders for name in _CLASS_FILES):
+        if file.path.is_file():
+            with open_text(file.path, encoding) as text:
                 names = [line.strip() for line in text if line.strip()]
             if len(set(names)) < len(names):
-                raise InputError(f"{path} names a class twice. Give each class its own line and name.")
+                raise InputError(f"{file.source} names a class twice. Give each class its own line and name.")
             return names
     return []
 
 
-def _hub_layout(name: str) -> dict[str, Callable[[], Table]]:
+def _hub_splits(name: str) -> dict[str, _Opener]:
     tables = read_hub_dataset(name)
     found = {split: next((key for key in names if key in tables), None) for split, names in SPLIT_NAMES.items()}
     if not found["train"]:
         raise InputError(f"{HUB_PREFIX}{name} has no train split (found: {listing(list(tables))}).")
-    return {split: partial(tables.__getitem__, key) for split, key in found.items() if key}
+    return {split: partial(lambda table, options: table, tables[key]) for split, key in found.items() if key}
 
 
 @contextmanager
-def find_layout(data: TextData, options: ReadOptions) -> Iterator[Layout]:
-    files: dict[str, Path] = {}
-    splits: dict[str, Callable[[], Table]] = {}
-    if data.path and data.path.startswith(HUB_PREFIX):
-        splits = _hub_layout(data.path.removeprefix(HUB_PREFIX))
-    elif data.path:
-        path = Path(data.path)
-        files = _find_in_folder(path) if path.is_dir() and not is_saved_dataset(path) else {"train": path}
-    elif not data.train:
-        raise InputError("There is no data. Give --data PATH, or set data.path to a file or a folder of splits.")
-    files.update({split: Path(name) for split in SPLIT_NAMES if (name := getattr(data, split))})
-    if len(set(files.values())) < len(files):
-        raise InputError(f"One file is given for two splits ({listing(list(files.values()))}). Give each its own.")
-    splits.update({split: partial(read_table, path, options) for split, path in files.items()})
-    yield Layout(splits, _class_names(files["train"], data.encoding) if "train" in files else [])
+def find_layout(data: TextData) -> Iterator[Layout]:
+    with ExitStack() as cleanup:
+        files: dict[str, list[Entry]] = {}
+        splits: dict[str, _Opener] = {}
+        if data.path and data.path.startswith(HUB_PREFIX):
+            splits = _hub_splits(data.path.removeprefix(HUB_PREFIX))
+        elif data.path:
+            files = _find_splits(Entry.at(data.path), cleanup)
+        for split in SPLIT_NAMES:
+            if name := getattr(data, split):
+                files[split] = _one_table(Entry.at(name), cleanup)
+        if "train" not in {*files, *splits}:
+            what = f"{data.path} has no training file" if data.path else "There is no data"
+            raise InputError(f"{what}. Give --data PATH, or set data.path to a file or a folder of splits.")
+        if len({parts[0].path for parts in files.values()}) < len(files):
+            sources = listing([parts[0].source for parts in files.values()])
+            raise InputError(f"One file is given for two splits ({sources}). Give each its own.")
+        splits.update({split: partial(read_parts, parts, cleanup=cleanup) for split, parts in files.items()})
+        yield Layout(splits, _class_names(files["train"][0], data.encoding) if "train" in files else [])
+
+
+def _one_table(entry: Entry, cleanup: ExitStack) -> list[Entry]:
+    found = _find_splits(entry, cleanup)
+    if len(found) > 1:
+        sources = listing([parts[0].source for parts in found.values()])
+        raise InputError(f"{entry.source} holds several splits ({sources}). Name one of them.")
+    return next(iter(found.values()))
+
+
+@contextmanager
+def open_table(name: str | Path, options: ReadOptions) -> Iterator[Table]:
+    """A file, a folder that holds one table, or standard input for `-`."""
+    with ExitStack() as cleanup:
+        parts = [standard_input(cleanup)] if str(name) == "-" else _one_table(Entry.at(name), cleanup)
+        yield read_parts(parts, options, cleanup)

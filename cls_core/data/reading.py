@@ -1,28 +1,28 @@
 """From a config's data section to checked splits of texts, and from a file to a model's inputs."""
 
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from cls_core.config.sections import TextData
+from cls_core.config.sections import Data, TextData
 from cls_core.data.columns import header_names, locate_columns, training_columns
 from cls_core.data.dataset import Columns, Dataset, Split
 from cls_core.data.dates import read_times
-from cls_core.data.formats.reading import open_table
 from cls_core.data.formats.table import ReadOptions
 from cls_core.data.label_forms import infer_kind, plain_cells
 from cls_core.data.labels import describe_targets, learn_problem, no_label_marks, unseen_notes, without_marks
-from cls_core.data.layout import find_layout
+from cls_core.data.layout import find_layout, open_table
 from cls_core.data.near_duplicates import find_groups, first_equal
 from cls_core.data.rows import Rows, gather, read_rows
 from cls_core.data.splitting import hold_out
 from cls_core.data.texts import Texts
 from cls_core.runtime.errors import InputError, Problems, listing
 from cls_core.runtime.values import is_empty
+from cls_core.scoring.classes import Classes
 from cls_core.scoring.kinds import PROBLEMS
 from cls_core.scoring.problem import Problem
 from cls_core.scoring.spelling import label_key, numbers
@@ -38,8 +38,13 @@ class Source:
     trained_on: Columns
     chosen: Columns
     encoding: str | None = None
-    # The training's `data.no_label`.
-    no_label: Sequence[Any] | None = None
+    # The model's problem, and the data section that it was trained with.
+    problem: Problem | None = None
+    data: Data | None = None
+
+
+def _label_keys(problem: Problem | None) -> frozenset[str]:
+    return frozenset(problem.positions if isinstance(problem, Classes) else ())
 
 
 def _group_values(rows: Rows) -> list[Hashable] | None:
@@ -145,8 +150,9 @@ def read_text_dataset(data: TextData) -> Dataset:
     extras = {key: column for key in ("group", "time", "weight") if (column := getattr(data, key)) is not None}
     notes: list[str] = []
     known_names = header_names(chosen, Columns(tuple(extras.values())))
-    with find_layout(data, ReadOptions(data.encoding, data.header, known_names, sheet=data.sheet)) as layout:
-        table = layout.splits["train"]()
+    options = ReadOptions(data.encoding, data.header, known_names, sheet=data.sheet)
+    with find_layout(data) as layout:
+        table = layout.splits["train"](options)
         columns, positions = training_columns(table, chosen, extras, by_content=data.split_version > 1)
         rows, source = read_rows(table, positions), table.source
         cells = plain_cells(rows.cells, data.problem)
@@ -166,7 +172,7 @@ def read_text_dataset(data: TextData) -> Dataset:
         problem, problems = learn(files["train"]), Problems()
         for name in [name for name in ("dev", "test") if name in layout.splits]:
             with problems.collect():
-                other = layout.splits[name]()
+                other = layout.splits[name](replace(options, known_labels=_label_keys(problem)))
                 found = read_rows(other, locate_columns(other, columns, Columns(), extras))
                 if labelled := _labelled_like(found, problem, data.no_label):
                     files[name] = labelled.usable(kind, notes, data.split_version == 1)
@@ -196,7 +202,8 @@ def read_text_dataset(data: TextData) -> Dataset:
 
 def _options(source: Source, labelled: bool) -> ReadOptions:
     plain_lines = not labelled and len(source.trained_on.text) == 1
-    return ReadOptions(source.encoding, None, header_names(source.trained_on, source.chosen), plain_lines)
+    names, sheet = header_names(source.trained_on, source.chosen), getattr(source.data, "sheet", None)
+    return ReadOptions(source.encoding, None, names, plain_lines, sheet=sheet, known_labels=_label_keys(source.problem))
 
 
 def read_texts(source: Source, block_rows: int) -> Iterator[Texts]:
@@ -210,7 +217,7 @@ def read_labelled_texts(source: Source, problem: Problem) -> tuple[Split, Proble
     notes: list[str] = []
     with open_table(source.path, _options(source, labelled=True)) as table:
         found = read_rows(table, locate_columns(table, source.trained_on, source.chosen))
-    rows = _labelled_like(found, problem, source.no_label)
+    rows = _labelled_like(found, problem, getattr(source.data, "no_label", None))
     if rows is None:
         raise InputError(
             f"{table.source} has no labels to score against (training had them in {source.trained_on.label!r}). "

@@ -65,7 +65,7 @@ class Predictor:
         encoding: str | None = None,
     ) -> Iterator[Prediction]:
         """One prediction for each row, in order and in constant memory. `-` is standard input."""
-        source = Source(path, self.columns, Columns(tuple(text_columns)), encoding)
+        source = Source(path, self.columns, Columns(tuple(text_columns)), encoding, self.problem, self.config.data)
         for inputs in self.task.read_inputs(self.network, source, BLOCK_ROWS):
             yield from self._predictions(inputs, top_k)
 
@@ -77,8 +77,8 @@ class Predictor:
         label_column: Column | None = None,
         encoding: str | None = None,
     ) -> Scores:
-        source = Source(path, self.columns, Columns(tuple(text_columns), label_column), encoding)
-        source = replace(source, no_label=getattr(self.config.data, "no_label", None))
+        chosen = Columns(tuple(text_columns), label_column)
+        source = Source(path, self.columns, chosen, encoding, self.problem, self.config.data)
         split, problem, notes = self.task.read_labelled(self.network, source, self.problem)
         return replace(Scores.of(self.outcomes(split), split.targets, problem), notes=notes)
 

@@ -1,5 +1,6 @@
 """Opens a user's text file."""
 
+import codecs
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,8 +14,15 @@ from cls_core.runtime.errors import InputError
 _LEAST_CONFIDENCE = 0.05
 
 
+def remarks_on(encoding: str) -> list[str]:
+    """Only Unicode's own encodings can be told from the bytes for certain."""
+    is_certain = codecs.lookup(encoding).name.startswith(("utf", "ascii"))
+    return [] if is_certain else [f"as {encoding}; if that is wrong, set data.encoding"]
+
+
 def encoding_of(path: Path) -> str:
-    found = chardet.detect(path.read_bytes(), max_bytes=max(path.stat().st_size, 1))
+    content = path.read_bytes()
+    found = chardet.detect(content or b" ", max_bytes=len(content) + 1)
     if not found["encoding"] or found["confidence"] < _LEAST_CONFIDENCE:
         raise InputError(f"{path}: cannot tell the encoding. Save it as UTF-8, or set data.encoding.")
     return found["encoding"]

@@ -5,7 +5,7 @@ import torch
 from torch.func import functional_call
 from torch.nn import functional
 
-from cls_core.config.schema import Adversarial
+from cls_core.config.sections import Adversarial
 from cls_core.training.adversarial import Passes
 from tests.tiny import make_trainer
 
@@ -21,8 +21,12 @@ def reference_gradients(trainer, rows, table_name):
         def gradients_at(shift, part=part):
             moved = {**weights, table_name: weights[table_name] + shift}
             with torch.autocast("cpu", torch.bfloat16, enabled=trainer.runtime.precision == "bf16"):
-                logits = functional_call(trainer.network, moved, (trainer.setup.train.batch(part),))
-            loss = functional.cross_entropy(logits, torch.tensor(trainer.train.targets[part])) * len(part) / len(rows)
+                logits = functional_call(trainer.network, moved, (trainer.setup.examples.batch(part),))
+            loss = (
+                functional.cross_entropy(logits, torch.tensor(trainer.dataset.train.targets[part]))
+                * len(part)
+                / len(rows)
+            )
             return dict(zip(weights, torch.autograd.grad(loss, list(weights.values())), strict=True))
 
         clean = last = gradients_at(0)
@@ -66,10 +70,9 @@ def test_graph_attack(graph_run, method):
     check_step(make_trainer({**graph_run, **settings, "adversarial.method": method}), "projection.weight", 1e-3)
 
 
-@pytest.mark.parametrize("reads_table", [False, True])
-def test_a_missing_or_zero_gradient_moves_nothing(reads_table):
+def test_a_zero_gradient_moves_nothing():
     table, other = torch.nn.Parameter(torch.ones(3, 2)), torch.nn.Parameter(torch.ones(1))
-    passes = Passes(lambda: other.sum() + (0 * table.sum() if reads_table else 0), lambda loss: loss)
+    passes = Passes(lambda: other.sum() + 0 * table.sum(), lambda loss: loss)
     passes.under_attack(table, slice(None), Adversarial(method="pgd"))
     assert torch.equal(table, torch.ones(3, 2)) and other.grad.isfinite().all()
 

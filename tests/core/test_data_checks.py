@@ -1,14 +1,10 @@
 from pathlib import Path
 
-import numpy as np
 import pytest
-from hypothesis import assume, given
-from hypothesis import strategies as st
 
 from cls_core.config.files import load_config
-from cls_core.data.splitting import hold_out
 from cls_core.runtime.errors import InputError
-from cls_core.tasks.interface import read_dataset
+from cls_core.tasks.catalogue import read_dataset
 
 GOOD = "text,label\n" + "".join(f"text number {index},{'ab'[index % 2]}\n" for index in range(10))
 
@@ -26,13 +22,12 @@ def read(files, **settings):
         ({"train.csv": GOOD.replace("number 0", "number, 0")}, r"train\.csv, line 2 has 3 fields"),
         ({"train.csv": GOOD + '"never closed,a\nnext,b\n'}, r"line 12: a double quote is not closed"),
         ({"train.csv": GOOD.replace(",b", ",a")}, "only the label 'a'"),
-        ({"train.csv": GOOD, "dev.csv": "text,label\nnew text,c\n"}, r"dev\.csv, line 2: the label 'c' is not in"),
-        ({"train.csv": "title,body,label\nx y,z w,a\nq r,s t,b\n"}, "title, body, label.*--set data.text=COLUMN"),
+        ({"train.csv": "title,body,label\nx y,z w,a\nq r,s t,b\n"}, "title, body, label.*--set data.text=title or"),
         ({"train.csv": GOOD + "more text,a|b\n"}, "Set data.problem to multi_label or single_label"),
         ({"train.csv": GOOD + "more text,A\n"}, "differ only in case"),
         ({"train.csv": ""}, "is empty"),
         ({"train.csv": "label\na\nb\n"}, "needs a text and a label column"),
-        ({"train.txt": "".join(f"text {n}\t{n % 2}\tchecked\n" for n in range(9))}, "--set data.label=COLUMN"),
+        ({"train.txt": "".join(f"text {n}\t{n % 2}\tchecked\n" for n in range(9))}, "--set data.label="),
         (
             {"train.csv": "text,score\n" + "".join(f"t {n},{n}.5\n" for n in range(30)) + "Total,450\n"},
             "line 32.*total",
@@ -61,25 +56,9 @@ def test_columns_can_be_named_or_numbered():
 def test_skipped_and_shared_rows_are_reported_by_line():
     dataset = read({"train.csv": GOOD + ",a\nno label,\n", "dev.csv": "text,label\nfresh text,a\nText number 3,b\n"})
     notes = "\n".join(dataset.notes)
-    assert len(dataset.train) == 10 and "Columns: text 'text', label 'label'" in notes
-    assert "1 row(s) with an empty text (line 12)" in notes and "1 row(s) with an empty label (line 13)" in notes
-    assert "1 of 2 texts are also in the training data (line 3)" in notes
-
-
-def test_the_split_is_stratified_on_sorted_data():
-    targets = np.repeat([0, 1, 2], [100, 50, 10])
-    _, dev = hold_out(range(160), targets, "single_label", 0.2, "file")
-    assert np.bincount(targets[dev]).tolist() == [20, 10, 2]
-
-
-@given(st.lists(st.tuples(st.integers(0, 60), st.integers(0, 3)), min_size=30, max_size=80))
-def test_a_split_keeps_equal_texts_together_and_every_label_in_train(rows):
-    keys, targets = np.array(rows).T
-    assume(len(set(keys)) > 15)
-    train, dev = hold_out(keys.tolist(), targets, "single_label", None, "file")
-    assert sorted([*train, *dev]) == list(range(len(rows)))
-    assert not set(keys[train]) & set(keys[dev]) and set(targets[train]) == set(targets)
-    assert np.array_equal(dev, hold_out(keys.tolist(), targets, "single_label", None, "file")[1])
+    assert len(dataset.train) == 9 and "Columns: text 'text', label 'label'" in notes
+    assert "1 row(s) with an empty text (line 12)" in notes and "1 row(s) with no label (line 13)" in notes
+    assert "left out 1 row(s) whose text is also in the dev data (line 5)" in notes
 
 
 def test_yaml_as_people_type_it():
@@ -100,7 +79,7 @@ def test_yaml_as_people_type_it():
         ("train: {lr: 1, lr: 2}", "duplicate key"),
         ("train: {epochs: true}", "train.epochs cannot be True"),
         ("lr: 1", "Did you mean train.lr"),
-        ("format_version: 2", "Upgrade clstune"),
+        ("format_version: 99", "Upgrade clstune"),
         ("base: {train: {lr: 1}}", "is a search file"),
     ],
 )

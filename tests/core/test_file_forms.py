@@ -4,7 +4,9 @@ import csv
 import io
 import json
 from pathlib import Path
+from unittest import mock
 
+import numpy as np
 import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -13,7 +15,9 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from cls_core.config.files import load_config
-from cls_core.tasks.interface import read_dataset
+from cls_core.data import reading
+from cls_core.data.dataset import Columns
+from cls_core.tasks.catalogue import read_dataset
 
 ROWS = [
     ("Le café était très bon, merci", "pos"),
@@ -40,13 +44,17 @@ def rows_of(split, labels):
 
 
 def read_rows(name, content=None, **settings):
-    """The file's rows in order. A copy serves as dev, so that none is held out."""
+    """The file's rows in order, which training and `evaluate` must agree on."""
     if content is not None:
         Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    Path(f"copy-{name}").write_bytes(Path(name).read_bytes())
-    dataset = read_dataset(load_config(None, {"data": {"train": name, "dev": f"copy-{name}", **settings}}))
-    assert rows_of(dataset.dev, dataset.labels) == rows_of(dataset.train, dataset.labels)
-    return rows_of(dataset.train, dataset.labels)
+    config = load_config(None, {"data": {"train": name, **settings}})
+    # The last row is held out, so that train and dev join in the file's order.
+    with mock.patch.object(reading, "hold_out", lambda split, *_, **__: np.split(np.arange(len(split)), [-1])):
+        dataset = read_dataset(config)
+    source = reading.Source(name, dataset.columns, Columns(), config.data.encoding, dataset.problem, config.data)
+    scored, problem, _ = reading.read_labelled_texts(source, dataset.problem)
+    assert rows_of(scored, problem) == rows_of(dataset.known, dataset.problem)
+    return rows_of(dataset.known, dataset.problem)
 
 
 FORMS = {
@@ -122,12 +130,12 @@ def test_one_and_one_point_zero_are_one_label():
 def test_saved_and_hub_data_sets_show_their_class_names(monkeypatch):
     datasets = pytest.importorskip("datasets")
     split = datasets.Dataset.from_list(RECORDS).class_encode_column("label")
-    splits = datasets.DatasetDict(train=split, validation=split)
+    splits = datasets.DatasetDict(train=split.select(range(6)), validation=split.select([6, 7]))
     splits.save_to_disk("saved")
     monkeypatch.setattr(datasets, "load_dataset", lambda *name: {("owner/reviews", "fr"): splits}[name])
     for path in ("saved", "hf://owner/reviews:fr"):
         dataset = read_dataset(load_config(data=path))
-        assert rows_of(dataset.train, dataset.labels) == rows_of(dataset.dev, dataset.labels) == ROWS
+        assert rows_of(dataset.known, dataset.problem) == ROWS and len(dataset.dev) == 2
 
 
 @pytest.mark.parametrize("labels", [["1", "2", "3"], ["0", "5", "70"], ["-1", "1"], ["01", "1"], ["C++", "R&D"]])
@@ -177,14 +185,14 @@ def test_multi_label_cells(write):
     ],
 )
 def test_folder_layouts(names):
-    for name, rows in zip(names, (ROWS, ROWS[:5], ROWS[5:]), strict=True):
+    for name, rows in zip(names, (ROWS[:4], ROWS[4:6], ROWS[6:]), strict=True):
         (path := Path("folder", name)).parent.mkdir(parents=True, exist_ok=True)
         path.write_text(delimited(rows), encoding="utf-8")
     dataset = read_dataset(load_config(data="folder"))
-    assert [rows_of(s, dataset.labels) for s in (dataset.train, dataset.dev, dataset.test)] == [
-        ROWS,
-        ROWS[:5],
-        ROWS[5:],
+    assert [rows_of(s, dataset.problem) for s in (dataset.train, dataset.dev, dataset.test)] == [
+        ROWS[:4],
+        ROWS[4:6],
+        ROWS[6:],
     ]
 
 
@@ -195,5 +203,5 @@ def test_class_txt_names_the_labels_and_test_may_have_none():
     (data / "test.txt").write_text("a text without a label\nand another one\n")
     (data / "class.txt").write_text("finance\nsports")
     dataset = read_dataset(load_config(data="folder"))
-    assert rows_of(dataset.dev, dataset.labels) == [("dev goal scored", "sports"), ("dev shares fell", "finance")]
+    assert rows_of(dataset.dev, dataset.problem) == [("dev goal scored", "sports"), ("dev shares fell", "finance")]
     assert dataset.test is None

@@ -11,9 +11,9 @@ from scipy.sparse.csgraph import shortest_path
 import cls_core
 from cls_core.config.files import load_config
 from cls_core.runtime.errors import InputError
+from cls_core.tasks.catalogue import prepare_dataset, read_dataset, task_for
 from cls_core.tasks.graph import nodes
 from cls_core.tasks.graph.structure import MAX_HOPS, find_contexts, find_roles
-from cls_core.tasks.interface import prepare_dataset, read_dataset, task_for
 from cls_core.train import train
 from tests.tiny import make_trainer
 
@@ -69,7 +69,7 @@ def test_contexts_are_found_once_for_the_largest_k(graph_run, monkeypatch):
     configs = [load_config(None, {**graph_run, "data.neighbours": k}) for k in (3, 9, 5)]
     dataset = prepare_dataset(read_dataset(configs[0]), configs)
     for config in configs:
-        task_for(config).build(config, dataset).train.batch(np.arange(4))
+        task_for(config).build(config, dataset).examples.batch(np.arange(4))
     graph = dataset.train.inputs.graph
     assert asked == [9] and np.array_equal(graph.contexts(3).nodes, find_contexts(graph.adjacency, 3).nodes)
 
@@ -77,7 +77,7 @@ def test_contexts_are_found_once_for_the_largest_k(graph_run, monkeypatch):
 @pytest.mark.parametrize("residual", ["none", "raw", "graph_raw"])
 def test_logits_follow_the_definition_and_ignore_padding(graph_run, residual):
     trainer = make_trainer({**graph_run, "model.residual": residual})
-    network, graph = trainer.network.eval(), trainer.train.inputs.graph
+    network, graph = trainer.network.eval(), trainer.dataset.train.inputs.graph
     features, contexts = torch.tensor(graph.features.toarray()), graph.contexts(7)
     spread = torch.tensor(normalised(graph.adjacency.toarray() + np.eye(len(features), dtype=np.float32)))
     extra = spread @ features if residual == "graph_raw" else features

@@ -19,6 +19,7 @@ onnxruntime = pytest.importorskip("onnxruntime")
         ("bert", "pair", {"model.pooling": "pooler", "data.truncation": "tail"}),
         ("distilbert", "regression", {"model.pooling": "max", "data.truncation": "head_tail"}),
         ("roberta", "multi_label", {"data.truncation": "chunks", "data.max_chunks": 2, "model.chunk_pooling": "max"}),
+        ("mpnet", "single_label", {"model.head": "kernel", "model.pool_layers": "top", "model.prefix": "the new"}),
         ("modernbert", "single_label", {"model.pooling": "attention", "model.pool_layers": [0, 1]}),
     ],
 )

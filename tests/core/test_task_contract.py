@@ -8,26 +8,29 @@ import pytest
 import cls_core
 from cls_core.config.schema import CONFIG_CLASSES
 from cls_core.scoring.metrics import direction
-from cls_core.tasks.interface import read_dataset
+from cls_core.tasks.catalogue import read_dataset
 from cls_core.train import train
 from cls_core.training.loop import Trainer
-from tests.tiny import finish, make_trainer
-from tune.planning.space_parsing import NOT_SEARCHABLE
+from tests.tiny import finish, make_trainer, write_texts
 
 
-@pytest.fixture(params=["single_label", "pair", "multi_label", "regression", "chunks", "graph"])
+@pytest.fixture(params=["single_label", "pair", "multi_label", "regression", "chunks", "frozen_layer", "graph"])
 def run(request, text_run, graph_run, texts):
     if request.param == "graph":
         return graph_run
     if request.param == "chunks":
         return {**text_run, "data.truncation": "chunks", "data.max_len": 8, "model.chunk_pooling": "attention"}
+    if request.param == "frozen_layer":
+        return {**text_run, "train.freeze": 1, "train.contrastive": 0.5, "data.label_names": True}
     return {**text_run, "data.path": str(texts(request.param))}
 
 
 def test_parameter_groups_cover_every_parameter_once(run):
     trainer = make_trainer(run)
     grouped = [id(parameter) for group in trainer.updater.optimizer.param_groups for parameter in group["params"]]
-    assert sorted(grouped) == sorted(map(id, trainer.network.parameters()))
+    assert sorted(grouped) == sorted(
+        id(parameter) for parameter in trainer.network.parameters() if parameter.requires_grad
+    )
 
 
 @pytest.mark.parametrize("method", ["none", "fgm"])
@@ -42,14 +45,15 @@ def test_a_moved_model_predicts_and_scores_as_training_reported(run):
     shutil.move("model", "moved")
     model, data = cls_core.load("moved"), Path(run["data.path"])
     dataset = read_dataset(trained.config)
-    assert model.score(dataset.dev).metrics == pytest.approx(trained.metrics["dev"], rel=1e-5)
+    on_dev = dataset.problem.score(model.outcomes(dataset.dev), dataset.dev.targets)
+    assert on_dev == pytest.approx(trained.metrics["dev"], rel=1e-5)
     source = next(data.glob("test.*"), data)
     assert model.evaluate(source).metrics == trained.metrics["test"]
 
     predictions = list(model.predict_file(source))
     predicted = [predictions[row]["label"] for row in getattr(dataset.test.inputs, "indices", range(len(dataset.test)))]
-    pairs = list(zip(predicted, map(dataset.labels.spell, dataset.test.targets), strict=True))
-    if dataset.labels.problem == "regression":
+    pairs = list(zip(predicted, map(dataset.problem.spell, dataset.test.targets), strict=True))
+    if dataset.problem.kind == "regression":
         assert sum((a - b) ** 2 for a, b in pairs) / len(pairs) == pytest.approx(trained.metrics["test"]["mse"])
     else:
         assert sum(a == b for a, b in pairs) / len(pairs) == trained.metrics["test"]["accuracy"]
@@ -82,7 +86,7 @@ def test_a_resumed_run_ends_as_an_uninterrupted_one(run, monkeypatch, capsys):
 
 def test_the_reported_score_is_the_best_evaluations(run):
     trained = train(overrides={**run, "train.evals_per_epoch": 3})
-    metric = trained.config.train.metric
+    metric = read_dataset(trained.config).problem.choose_metric(None)
     scores = [direction(metric) * evaluation["metrics"][metric] for evaluation in trained.metrics["history"]]
     assert direction(metric) * trained.metrics["dev"][metric] == max(scores)
 
@@ -107,8 +111,8 @@ SHARED_CHANGES = {
     "train.class_weights": "balanced",
     "train.optimizer": ("adam", {"train.optimizer": "adamw"}),
     "train.schedule": ("constant", {"train.schedule": "linear"}),
-    "train.temperature": 3.0,
-    "train.seed": 1,
+    "train.stop_epoch": 1,
+    "train.contrastive": 1.0,
     "train.precision": "bf16",
     "train.fast": False,
     "model.head_init": ("random", {"model.head_init": "probe"}),
@@ -136,6 +140,11 @@ CHANGES = {
         "model.chunk_pooling": ("attention", CHUNKS),
         "model.encoder_dropout": 0.3,
         "model.pretrained": False,
+        "model.prefix": "new",
+        "model.head": "kernel",
+        "train.freeze": 1,
+        "data.label_names": True,
+        "data.weight": ("weight", {"data.path": "weighted.csv"}),
     },
     "graph": {
         **SHARED_CHANGES,
@@ -152,7 +161,7 @@ CHANGES = {
 
 @pytest.mark.parametrize(
     ("task", "key"),
-    [(task, key) for task, kind in CONFIG_CLASSES.items() for key in kind().flat() if key not in NOT_SEARCHABLE],
+    [(task, key) for task, kind in CONFIG_CLASSES.items() for key in kind().flat() if not kind.why_not_searchable(key)],
 )
 def test_every_searchable_key_changes_the_run(task, key, text_run, graph_run, texts, encoder):
     change = CHANGES[task][key]
@@ -160,11 +169,13 @@ def test_every_searchable_key_changes_the_run(task, key, text_run, graph_run, te
     paths = {kind: texts(kind) for kind in ("pair", "multi_label")}
     paths.update(other=texts() / "test.csv", distilbert=encoder("distilbert"))
     if key == "data.train":
-        paths["other"] = shutil.copy(paths["other"], "other.csv")
+        paths["other"] = write_texts(Path("other"), sizes=(20, 1, 1)) / "train.csv"
+    header, *rows = (texts() / "train.csv").read_text().splitlines()
+    Path("weighted.csv").write_text("\n".join([f"{header},weight", *(f"{row},{n % 5}" for n, row in enumerate(rows))]))
 
     def outcome(changes):
         filled = {name: v.format(**paths) if isinstance(v, str) else v for name, v in changes.items()}
         trainer = finish(make_trainer({**(text_run if task == "text" else graph_run), **filled}))
-        return [(evaluation.step, evaluation.metrics) for evaluation in trainer.history], trainer.best_calibration()
+        return [(evaluation.step, evaluation.metrics) for evaluation in trainer.history], trainer.calibration()
 
     assert outcome(context) != outcome({**context, key: value})

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from transformers import AutoModel, AutoTokenizer
 
 import cls_core
-from cls_core.config.schema import TextModel
+from cls_core.config.sections import TextModel
 from cls_core.runtime.errors import InputError
 from cls_core.tasks.dropout import cheap_dropout
 from cls_core.tasks.text.backbone import layer_list
@@ -25,8 +25,8 @@ ROWS = np.arange(12)
 def logits_and_gradients(trainer):
     trainer.network.train()
     with trainer.runtime.autocast():
-        logits = trainer.network(trainer.setup.train.batch(ROWS))
-    trainer.loss(logits, trainer.loss.as_tensor(trainer.train.targets[ROWS])).backward()
+        logits = trainer.network(trainer.setup.examples.batch(ROWS))
+    trainer.loss.of_head(logits, trainer.batch(ROWS)).backward()
     gradients = {name: parameter.grad for name, parameter in trainer.network.named_parameters()}
     table = trainer.network.encoder.get_input_embeddings()
     if trainer.config.train.fast:
@@ -48,8 +48,10 @@ def logits_and_gradients(trainer):
 )
 def test_fast_path_has_the_plain_logits_and_gradients(text_run, encoder, texts, family, kind, changes):
     settings = {**text_run, **NO_DROPOUT, "model.name": encoder(family), "data.path": texts(kind), **changes}
+    if family == "mpnet":
+        settings.pop("model.heads", None)
     fast, plain = (make_trainer({**settings, "train.fast": fast}) for fast in (True, False))
-    assert len(fast.setup.train.batch(ROWS)["input_ids"]) < len(plain.setup.train.batch(ROWS)["input_ids"])
+    assert len(fast.setup.examples.batch(ROWS)["input_ids"]) < len(plain.setup.examples.batch(ROWS)["input_ids"])
     torch.testing.assert_close(logits_and_gradients(fast), logits_and_gradients(plain), atol=1e-5, rtol=1e-4)
 
 
@@ -67,19 +69,18 @@ def test_the_compact_table_saves_the_whole_vocabulary_decayed(text_run):
     settings = {**text_run, **NO_DROPOUT, "train.weight_decay": 5.0}
     fast, plain = (finish(make_trainer({**settings, "train.fast": fast})) for fast in (True, False))
     name = "encoder.embeddings.word_embeddings.weight"
-    assert len(fast.best_weights[name]) < len(plain.best_weights[name])
-    whole = fast.network.complete_weights(fast.best_weights)[name]
-    torch.testing.assert_close(whole, plain.best_weights[name], atol=1e-4, rtol=0)
+    assert len(fast.network.state_dict()[name]) < len(plain.network.state_dict()[name])
+    torch.testing.assert_close(fast.final_weights()[name], plain.final_weights()[name], atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, "electra"])
 def test_pairs_get_the_stock_encoders_features(text_run, encoder, texts, family):
     trainer = make_trainer({**text_run, "model.name": encoder(family), "data.path": texts("pair")})
     assert trainer.network.packed == (family != "electra")
-    ours = infer(trainer.network, trainer.setup.train, trainer.runtime, ROWS, trainer.network.features)
+    ours = infer(trainer.network, trainer.setup.examples, trainer.runtime, ROWS, trainer.network.features)
     stock, tokenizer = AutoModel.from_pretrained(encoder(family)), AutoTokenizer.from_pretrained(encoder(family))
     for row in ROWS:
-        pair = [column[row] for column in trainer.train.inputs.columns]
+        pair = [column[row] for column in trainer.dataset.train.inputs.columns]
         inputs = tokenizer(*pair, return_tensors="pt", return_token_type_ids=family in ("bert", "electra"))
         np.testing.assert_allclose(ours[row], stock(**inputs).last_hidden_state[0].mean(0).detach(), atol=1e-5)
 
@@ -90,8 +91,8 @@ def test_pairs_get_the_stock_encoders_features(text_run, encoder, texts, family)
 def test_logits_do_not_depend_on_batch_mates(text_run, encoder, family, pooling, fast):
     changes = {"model.name": encoder(family), "model.pooling": pooling, "model.pool_layers": [0, 1], "train.fast": fast}
     trainer = finish(make_trainer({**text_run, **changes, "train.max_steps": 1, "model.head_init": "random"}))
-    together = infer(trainer.network, trainer.setup.train, trainer.runtime, ROWS)
-    alone = [infer(trainer.network, trainer.setup.train, trainer.runtime, ROWS[[row]])[0] for row in ROWS[:4]]
+    together = infer(trainer.network, trainer.setup.examples, trainer.runtime, ROWS)
+    alone = [infer(trainer.network, trainer.setup.examples, trainer.runtime, ROWS[[row]])[0] for row in ROWS[:4]]
     np.testing.assert_allclose(together[:4], alone, atol=1e-5)
 
 
@@ -99,7 +100,7 @@ def test_logits_do_not_depend_on_batch_mates(text_run, encoder, family, pooling,
 @pytest.mark.parametrize("key", [None, "model.dropout", "model.encoder_dropout"])
 def test_each_dropout_takes_effect(text_run, encoder, family, key):
     trainer = make_trainer({**text_run, **NO_DROPOUT, "model.name": encoder(family), **({key: 0.3} if key else {})})
-    network, batch = trainer.network.train(), trainer.setup.train.batch(ROWS)
+    network, batch = trainer.network.train(), trainer.setup.examples.batch(ROWS)
     assert torch.equal(network(batch), network(batch)) == (key is None)
 
 
@@ -107,7 +108,7 @@ def test_each_dropout_takes_effect(text_run, encoder, family, key):
 def test_regression_has_encoder_dropout_only_when_asked(text_run, texts, rate):
     settings = {"data.path": texts("regression"), "model.dropout": 0, "model.encoder_dropout": rate}
     trainer = make_trainer({**text_run, **settings})
-    network, batch = trainer.network.train(), trainer.setup.train.batch(ROWS)
+    network, batch = trainer.network.train(), trainer.setup.examples.batch(ROWS)
     assert torch.equal(network(batch), network(batch)) == (rate is None)
 
 
@@ -157,7 +158,7 @@ def test_chinese_under_an_english_tokenizer_is_refused(text_run, tmp_path):
 
 def test_the_share_of_cut_texts_is_stated(text_run):
     trainer = make_trainer({**text_run, "data.max_len": 10})
-    share = np.mean([len(text.split()) > 8 for text in trainer.train.inputs.columns[0]])
+    share = np.mean([len(text.split()) > 8 for text in trainer.dataset.train.inputs.columns[0]])
     assert any(f"max_len 10 cuts {share:.1%}" in note for note in trainer.dataset.notes)
 
 

@@ -7,15 +7,15 @@ import pytest
 import torch
 from filelock import FileLock
 
-from cls_core.config.schema import Train
+from cls_core.config.files import load_config
+from cls_core.config.sections import Train
 from cls_core.runtime import files
 from cls_core.runtime.errors import Diverged, InputError, OutOfMemory
 from cls_core.train import train
-from cls_core.training.inference import infer
 from cls_core.training.loop import Trainer
 from cls_core.training.loss import Loss
 from cls_core.training.optimizer import clip_gradients, rate_factor
-from cls_core.training.record import Evaluation, best_evaluation, is_out_of_patience
+from cls_core.training.record import Evaluation, Goal
 from tests.tiny import FAMILIES, command, finish, make_trainer
 
 
@@ -27,7 +27,7 @@ def test_rates_fall_by_layer_and_vectors_do_not_decay(text_run, encoder, family)
     for name, parameter in trainer.network.named_parameters():
         expected = 0.25 if "embeddings" in name else 0.5 if ".0." in name else 1.0 if "encoder" in name else 7.0
         assert groups[id(parameter)]["peak_lr"] == expected, name
-        assert (groups[id(parameter)]["weight_decay"] == 0) == ("bias" in name or "norm" in name.lower()), name
+        assert (groups[id(parameter)]["weight_decay"] == 0) == (name.endswith("bias") or "norm" in name.lower()), name
 
 
 def test_the_rate_rises_and_then_falls_linearly():
@@ -56,16 +56,16 @@ def test_clipping_matches_torch():
 def test_each_metric_stops_in_its_own_direction(metric, best_step, stops):
     values = [0.5, 0.9, 0.6, 0.4]
     history = [Evaluation(n + 1, 9, n, 0, {"kappa": v, "loss": v}, False) for n, v in enumerate(values)]
-    assert best_evaluation(history, metric).step == best_step
-    assert is_out_of_patience(history, metric, 2) == stops
+    assert Goal(metric).best(history).step == best_step
+    assert Goal(metric).is_out_of_patience(history, 2) == stops
 
 
 def test_the_best_weights_are_kept_and_not_the_last(text_run):
     trainer = finish(make_trainer({**text_run, "train.epochs": 30, "train.lr": 0.3, "train.metric": "loss"}))
     losses = [evaluation.metrics["loss"] for evaluation in trainer.history]
     assert trainer.step < trainer.total_steps and trainer.best.metrics["loss"] == min(losses) < losses[-1]
-    trainer.network.load_state_dict(trainer.best_weights)
-    np.testing.assert_array_equal(infer(trainer.network, trainer.setup.dev, trainer.runtime), trainer.best_logits)
+    trainer.network.load_state_dict(trainer.best_weights, strict=False)
+    np.testing.assert_array_equal(trainer.logits(trainer.dataset.dev_rows), trainer.best_logits)
 
 
 def test_the_probe_fits_before_any_step(text_run):
@@ -76,7 +76,7 @@ def test_the_probe_fits_before_any_step(text_run):
 
 def test_balanced_weights_make_classes_count_alike(text_run):
     data = make_trainer(text_run).dataset
-    weights = Loss(data.labels, data.train.targets, True, torch.device("cpu")).weights
+    weights = Loss(data.problem, data.train, Train(class_weights="balanced"), torch.device("cpu")).class_weights
     assert weights.numpy() * np.bincount(data.train.targets) == pytest.approx([16, 16, 16])
 
 
@@ -100,8 +100,9 @@ def limit_memory(monkeypatch, most_rows):
 
 def test_out_of_memory_keeps_the_effective_batch_size(text_run, monkeypatch):
     limit_memory(monkeypatch, 5)
-    used = train(overrides=text_run).config.train
-    assert (used.batch_size, used.grad_accum) == (4, 4)
+    asked = train(overrides=text_run).config.train
+    used = load_config("model/exact_config.yaml").train
+    assert (asked.batch_size, used.batch_size, used.grad_accum) == (16, 4, 4)
 
 
 def test_out_of_memory_at_one_example_fails_and_frees_the_folder(text_run, monkeypatch):

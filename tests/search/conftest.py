@@ -1,16 +1,12 @@
 import json
-from itertools import count
+from dataclasses import dataclass, field
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
-from tune import pipeline as driver
-from tune.execution.coordinator import Coordinator
-from tune.execution.worker import Worker
-from tune.planning.resources import Node, Placement
+from tune.execution import executors
 from tune.reporting import report
-from tune.tracking import session as study_tracking
+from tune.tracking.session import StudyTracking
 
 SPACE = {"train.lr": {"low": 1e-4, "high": 3e-2, "log": True}, "model.pooling": ["mean", "cls", "max"]}
 
@@ -25,30 +21,35 @@ def write_space(text_run):
     return write
 
 
+@dataclass
+class Watched(executors.InProcess):
+    """`started` lists the jobs handed out. `before_step` may raise, or return a cause of death for the worker."""
+
+    at_once: int = 2
+    started: list = field(default_factory=list)
+    before_step: object = lambda run: None
+
+    def step(self, coordinator, ticket, worker):
+        run = coordinator.running[ticket].run
+        if not worker.started:
+            self.started.append(run.name)
+        if cause := self.before_step(run):
+            coordinator.on_death(ticket, cause, "memory" in cause)
+        else:
+            super().step(coordinator, ticket, worker)
+
+
 @pytest.fixture
-def without_ray(monkeypatch):
-    """Runs a study's jobs here, two at a time in turns, and skips MLflow and the report.
+def in_process(monkeypatch):
+    """Every search, also of a command, runs its jobs here."""
+    monkeypatch.setattr(executors, "OnRay", lambda _address: executor)
+    return (executor := Watched())
 
-    `started` lists the jobs handed out. `before_step` may raise, or return a cause of death for the worker.
-    """
-    hooks = SimpleNamespace(started=[], before_step=lambda run: None)
 
-    def run_trials(plan, agenda, tracked, _address):
-        coordinator = Coordinator(plan, agenda, Placement(1, 0, None), [Node("here", 2, 0)], [])
-        tickets, workers = map(str, count()), {}
-        while True:
-            while job := coordinator.next_job(ticket := next(tickets)):
-                workers[ticket] = Worker(job, plan.datasets, lambda config: config)
-                hooks.started.append(coordinator.running[ticket].run.name)
-            if not coordinator.running:
-                return
-            for ticket, attempt in list(coordinator.running.items()):
-                if cause := hooks.before_step(attempt.run):
-                    coordinator.on_death(ticket, cause, "memory" in cause)
-                else:
-                    coordinator.on_report(ticket, workers[ticket].advance())
-
-    monkeypatch.setattr(driver, "_run_trials", run_trials)
-    monkeypatch.setattr(study_tracking.StudyTracking, "end", lambda *_: None)
+@pytest.fixture
+def without_ray(in_process, monkeypatch):
+    """Also without MLflow and the report, which take longer than a tiny study."""
+    for method in ("begin", "on_progress", "on_finish", "end"):
+        monkeypatch.setattr(StudyTracking, method, lambda *_: None)
     monkeypatch.setattr(report, "render_report", lambda *_: "")
-    return hooks
+    return in_process

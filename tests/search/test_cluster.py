@@ -58,17 +58,23 @@ def test_workers_need_no_files_and_a_lost_node_costs_no_trial(cluster, write_spa
     base = {**copies, "train.epochs": 30, "train.patience": None, "train.device": "auto"}
     write_space(base=base, trials=8, pruner="none", resources={"cpu": 1, "gpu": 0.5})
 
-    with started(".", "-m", "tune.search", "--space", "space.yaml", "--address", cluster.address) as driver:
+    arguments = ("-m", "tune.search", "--space", "space.yaml", "--address", cluster.address)
+    with started(".", *arguments, HF_TOKEN="hf_secret", HF_HUB_ETAG_TIMEOUT="77") as driver:
         wait_until(lambda: ": complete" in driver.output(), driver)
         cluster.remove_node(nodes[0], allow_graceful=False)
         removed = time.time()
         assert driver.wait(PATIENCE) == 0, driver.output()
 
+    # The jobs table is what Ray's dashboard and state API show.
+    jobs = repr(
+        cluster.global_state.get_job_table(skip_submission_job_info_field=True, skip_is_running_tasks_field=True)
+    )
+    assert "HF_HUB_ETAG_TIMEOUT" in jobs and "hf_secret" not in jobs
     assert "3 trial(s) at once, each with 1 CPU and 0.5 GPU" in driver.output()
     assert "will run again" in driver.output()
     study = Study("space")
     assert [trial.state for trial in study.finished()] == ["complete"] * 8 and len(tracked_runs(".")[1]) == 8
-    assert cls_core.load("mlruns/studies/space/model").config == study.ranked()[0].config
+    assert cls_core.load("mlruns/studies/space/model").config == study.winner().config
 
     # The remaining node's CPUs would hold four trials; its one card holds two.
     spans = [t.outcome for t in study.finished() if t.outcome.began > removed]

@@ -20,6 +20,7 @@ from tests.search.conftest import SPACE
 from tests.search.processes import answers, fetch, free_port, started, tracked_runs, wait_until
 from tests.tiny import TOPICS, command, sentence, write_texts
 from tune.study.record import Study
+from tune.study.runs import Kind
 
 MARKUP = "<b>R&D</b>"
 SCRIPT = "</script><img src=x onerror=alert(1)> 体育"
@@ -34,7 +35,11 @@ def searched(tmp_path_factory, write_space):
     addresses, commands = set(), set()
     # The product must keep to loopback by itself, without the switches that the test suite sets.
     unset = dict.fromkeys(["RAY_USAGE_STATS_ENABLED", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"])
-    with started(folder, "-m", "tune.search", "--space", "space.yaml", "--trials", 6, **unset) as driver:
+    # Too long for the sockets that Ray would put under it.
+    (long := folder / ("temporary" * 10)).mkdir()
+    with started(
+        folder, "-m", "tune.search", "--space", "space.yaml", "--trials", 6, TMPDIR=str(long), **unset
+    ) as driver:
 
         def has_ended():
             with suppress(psutil.Error):
@@ -68,13 +73,13 @@ def test_a_local_search_keeps_to_loopback(searched):
 def test_mlflow_holds_the_table(searched, study):
     parent, children, runs = tracked_runs(searched.folder)
     assert [int(run.data.tags["trial"]) for run in children] == list(range(6))
-    for run, trial in zip(children, study.trials.values(), strict=True):
+    for run, trial in zip(children, study.trials, strict=True):
         assert (run.data.tags["state"], run.data.metrics["score"]) == (trial.state, trial.score)
         assert float(run.data.params["train.lr"]) == trial.config.train.lr and run.data.params["train.threads"]
-        assert run.data.tags["winner"] == str(trial.number == study.conclusion().winner).lower()
+        assert run.data.tags["winner"] == str(trial is study.winner()).lower()
         assert {"seconds", "curve_accuracy", "dev_macro_f1", "latency_ms"} <= run.data.metrics.keys()
         assert {"data_fingerprint", "version.torch"} <= run.data.tags.keys()
-    assert sum(run.data.tags["kind"] == "confirm" for run in runs) == 4
+    assert sum(run.data.tags["kind"] == "confirm" for run in runs) == len(study.of_kind(Kind.CONFIRM))
     assert f"Verdict: {parent.data.tags['mlflow.note.content']}" in searched.output
     assert parent.data.metrics["test_accuracy"] == study.conclusion().test["accuracy"]
     assert list(searched.folder.glob(f"mlruns/*/{parent.info.run_id}/artifacts/report.html"))
@@ -87,11 +92,11 @@ def test_actors_are_reused_and_weights_are_linked(searched, study):
 
 def test_retraining_repeats_the_winner(study, tmp_path):
     weights = (study.folder / "model/model.safetensors").read_bytes()
-    assert command("tune.retrain", "space", "--out", tmp_path / "retrained") == 0
-    train(study.folder / "best_config.yaml", out=tmp_path / "trained")
+    assert command("tune.retrain", "space", "--exact", "--out", tmp_path / "retrained") == 0
+    train(study.folder / "exact_config.yaml", out=tmp_path / "trained")
     assert [(tmp_path / name / "model.safetensors").read_bytes() for name in ("retrained", "trained")] == [weights] * 2
     (run,) = [run for run in tracked_runs(".")[2] if run.data.tags["kind"] == "retrain"]
-    assert run.data.metrics["score"] == study.leader().score
+    assert run.data.metrics["score"] == study.winner().score
 
 
 def test_predictions_recompute_to_the_test_accuracy(study, capsys):
@@ -131,7 +136,7 @@ def test_the_report_draws_offline_and_shows_labels_literally(study):
         titles, cells = page.locator("h2").all_inner_texts(), page.locator("td").all_inner_texts()
         ticks = page.locator(".plot").last.locator(".ytick text").all_text_contents()
         assert page.locator(".plot").count() >= 6 and not page.locator("img, td b").count()
-        assert "fresh seeds" in page.locator(".verdict").inner_text()
+        assert "Test, scored once" in page.locator(".verdict").inner_text()
     assert not errors and [request for request in requests if not request.startswith(("data:", "blob:"))] == [url]
     assert {MARKUP, SCRIPT} <= set(cells) & set(ticks)
     assert {"Leaderboard", "Parallel coordinates", "Learning curves", "Score against latency"} <= set(titles)

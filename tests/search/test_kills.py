@@ -1,7 +1,10 @@
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 import cls_core
 from tests.search.processes import PATIENCE, started, tracked_runs, wait_until
@@ -16,15 +19,20 @@ def test_a_study_survives_signals_at_any_moment_and_is_then_extended(write_space
     finished = {}
 
     def check_nothing_ran_again():
-        trials = Study("space").trials
+        trials = dict(enumerate(Study("space").trials))
         assert {number: trials[number] for number in finished} == finished
         finished.update({number: trial for number, trial in trials.items() if trial.outcome})
 
+    def has_raylet():
+        with suppress(psutil.Error):
+            return any("raylet" in child.name() for child in psutil.Process(driver.pid).children())
+
     moments = [
-        # While MLflow's store is made and Ray starts; while weights are written; between trials.
+        # While MLflow's store is made and Ray starts; while weights are written; between trials; inside `ray.init`.
         (signal.SIGKILL, lambda _: (STUDY / "study.db").exists() and any(Path().glob("*mlflow.db*"))),
         (signal.SIGKILL, lambda _: any(STUDY.glob("weights/*"))),
         (signal.SIGKILL, lambda output: output().count(": complete") >= 2),
+        (signal.SIGTERM, lambda output: "Deliver:" in output() and has_raylet()),
         (signal.SIGINT, lambda output: ": complete" in output()),
         (signal.SIGTERM, lambda output: ": complete" in output()),
     ]

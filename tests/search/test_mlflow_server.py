@@ -7,6 +7,7 @@ from cls_core.runtime.files import read_folder
 from tests.search.processes import PATIENCE, answers, free_port, started, tracked_runs, wait_until
 from tune.search import search
 from tune.study.record import Study
+from tune.tracking.session import mlflow_settings
 from tune.tracking.tracked_runs import TrackedRun
 from tune.tracking.tracker import Tracker, without_credentials
 
@@ -44,7 +45,7 @@ def test_a_server_that_stops_mid_search_ends_with_the_whole_table(write_space, m
 
 
 def test_a_server_that_never_answers_holds_nothing_up(monkeypatch):
-    with socket.create_server(("127.0.0.1", 0)) as silent:
+    with socket.create_server(("127.0.0.1", 0)) as silent, mlflow_settings():
         monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{silent.getsockname()[1]}")
         tracker = Tracker("id", "space")
         tracker.put(TrackedRun("study", None, "study", "running", 0, None, {}, {}))

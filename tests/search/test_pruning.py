@@ -1,6 +1,6 @@
 import pytest
 
-from cls_core.training.record import Evaluation
+from cls_core.training.record import Evaluation, Goal
 from tune.stages.pruning import progress_curve, should_prune
 
 
@@ -11,40 +11,51 @@ def history(scores, epochs, metric="accuracy", warm_epochs=0, loss=1.0):
     ]
 
 
-RIVALS = [progress_curve(history([n / 10 for n in range(1, 11)], 10), "accuracy")] * 3
+ACCURACY = Goal("accuracy")
+RIVALS = [progress_curve(history([n / 10 for n in range(1, 11)], 10), ACCURACY)] * 3
 
 
 @pytest.mark.parametrize(("score", "pruned"), [(0.45, True), (0.55, False)])
 def test_trials_are_compared_at_equal_fractions(score, pruned):
     # One epoch of two meets the rivals' fifth of ten.
-    assert should_prune("halving", history([score], 2), "accuracy", RIVALS) == pruned
+    assert should_prune("halving", history([score], 2), ACCURACY, RIVALS) == pruned
 
 
 def test_nothing_is_judged_during_warm_up_but_right_after():
-    verdicts = [should_prune("halving", history([0] * n, 10, warm_epochs=3), "accuracy", RIVALS) for n in range(1, 5)]
+    verdicts = [should_prune("halving", history([0] * n, 10, warm_epochs=3), ACCURACY, RIVALS) for n in range(1, 5)]
     assert verdicts == [False, False, False, True]
 
 
 def test_a_lower_loss_is_better():
-    rivals = [progress_curve(history([1.0], 5, "loss"), "loss")] * 2
-    assert [should_prune("halving", history([loss], 5, "loss"), "loss", rivals) for loss in (0.5, 2)] == [False, True]
+    rivals = [progress_curve(history([1.0], 5, "loss"), Goal("loss"))] * 2
+    assert [should_prune("halving", history([loss], 5, "loss"), Goal("loss"), rivals) for loss in (0.5, 2)] == [
+        False,
+        True,
+    ]
 
 
 @pytest.mark.parametrize(("pruner", "first"), [("halving", 2), ("median", 4), ("none", None)])
 def test_when_each_pruner_first_judges(pruner, first):
     assert (
-        next((n for n in range(1, 11) if should_prune(pruner, history([0] * n, 10), "accuracy", RIVALS)), None) == first
+        next((n for n in range(1, 11) if should_prune(pruner, history([0] * n, 10), ACCURACY, RIVALS)), None) == first
     )
-    assert not should_prune(pruner, history([0] * 2, 5), "accuracy", [])
+    assert not should_prune(pruner, history([0] * 2, 5), ACCURACY, [])
 
 
 def test_the_best_quarter_passes_the_first_rung():
-    rivals = [progress_curve(history([score], 5), "accuracy") for score in range(7)]
-    passed = [rank for rank in range(8) if not should_prune("halving", history([6.5 - rank], 5), "accuracy", rivals)]
+    rivals = [progress_curve(history([score], 5), ACCURACY) for score in range(7)]
+    passed = [rank for rank in range(8) if not should_prune("halving", history([6.5 - rank], 5), ACCURACY, rivals)]
     assert passed == [0, 1]
 
 
 def test_an_equal_score_needs_a_clearly_lower_loss():
-    rivals = [progress_curve(history([0.9], 5), "accuracy")] * 3
-    verdicts = [should_prune("halving", history([0.9], 5, loss=loss), "accuracy", rivals) for loss in (0.5, 0.99, 2)]
+    rivals = [progress_curve(history([0.9], 5), ACCURACY)] * 3
+    verdicts = [should_prune("halving", history([0.9], 5, loss=loss), ACCURACY, rivals) for loss in (0.5, 0.99, 2)]
     assert verdicts == [False, True, True]
+
+
+@pytest.mark.parametrize("pruner", ["halving", "median"])
+@pytest.mark.parametrize(("scores", "pruned"), [([0.2, 0.3, 0.5, 0.7], False), ([0.6, 0.68, 0.69, 0.7], True)])
+def test_a_slow_starter_that_is_catching_up_goes_on(pruner, scores, pruned):
+    rivals = [progress_curve(history([0.8] * 5 + [0.85] * 5, 10), ACCURACY)] * 3
+    assert should_prune(pruner, history(scores, 10), ACCURACY, rivals) == pruned

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from cls_core.runtime.errors import InputError, Problems
 from tests.tiny import command
-from tune.planning.plan import make_plan
+from tune.planning.checks import make_plan
 from tune.planning.resources import Node, choose_placement
 from tune.planning.search_file import SHIPPED_SPACES, read_search_file
 from tune.study.settings import SearchSettings
@@ -56,6 +56,7 @@ def test_all_problems_are_reported_together_and_nothing_is_written(write_space, 
         ({"train.lr": {"low": 0.1, "hihg": 1}}, "Did you mean high"),
         ({"model.dropout": {"low": 0, "high": 2}}, "model.dropout cannot be 2"),
         ({"model.pooling": []}, "empty list"),
+        ({"train.lr": {"low": 0.1, "high": 1, "log": "y"}}, "Write true or false"),
         ({"data.test": ["a.csv"]}, "must not influence"),
         ({"model.layers": [[0], [7]]}, "has layers 0 to 1, not 7"),
         ({"model.chunk_pooling": ["mean", "max"]}, "can never have an effect"),

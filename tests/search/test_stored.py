@@ -1,6 +1,7 @@
 """What each release wrote must keep opening. The folders under stored/ are never rewritten."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -10,6 +11,8 @@ import cls_core
 from cls_core.config.files import load_config
 from cls_core.train import train
 from tests.tiny import ROOT, command
+from tune.planning import search_file
+from tune.retrain import retrain
 from tune.search import search
 from tune.study.record import Study
 
@@ -45,11 +48,32 @@ def test_a_config_still_trains():
 def test_a_study_shows_its_results():
     assert command("tune.results", "space", "--csv", "now.csv") == 0
     assert Path("now.csv").read_text().splitlines() == Path("trials.csv").read_text().splitlines()
-    assert Study("space").conclusion().confirmed
+    assert any(Study("space").conclusion().choice.rounds.values())
 
 
 def test_a_study_can_be_extended(without_ray):
-    before = {number: trial.outcome for number, trial in Study("space").trials.items()}
+    before = [trial.outcome for trial in Study("space").trials]
     result = search("space.yaml", trials=len(before) + 1)
-    assert [trial.outcome for trial in result.trials[:-1]] == list(before.values())
-    assert [name for name in without_ray.started if "seed" not in name] == [f"trial {len(before)}"]
+    assert [trial.outcome for trial in result.trials[:-1]] == before
+    assert [name for name in without_ray.started if re.fullmatch(r"trial \d+", name)] == [f"trial {len(before)}"]
+
+
+def test_a_finished_study_stays_finished(without_ray):
+    verdict = Study("space").conclusion()
+    assert search("space.yaml").test == verdict.test and not without_ray.started
+    assert Study("space").conclusion() == verdict
+
+
+def test_a_study_retrains_where_it_is_now(without_ray):
+    retrained = retrain("space", exact=True)
+    (model,) = retrained.models
+    assert Path(model.config.data.path) == Path("data").resolve() and retrained.same_dev
+    assert model.metrics["test"] == pytest.approx(Study("space").conclusion().test, abs=0.01)
+
+
+def test_a_study_keeps_the_shipped_space_that_it_began_with(without_ray, monkeypatch):
+    keys = Study("space").space.keys
+    Path("space.yaml").write_text("base: {data: {path: data}, train: {epochs: 9}}\nspace: {model.dropout: [0, 0.5]}")
+    monkeypatch.setattr(search_file, "SHIPPED_SPACES", Path.cwd())
+    result = search("space.yaml", trials=6)
+    assert len(result.trials) == 6 and Study("space").space.keys == keys

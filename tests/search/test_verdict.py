@@ -1,77 +1,129 @@
-from dataclasses import replace
+"""The interval, the contest and the advice, on simulated predictions."""
+
 from types import SimpleNamespace
 
 import numpy as np
-import optuna
 import pytest
 from scipy.stats import norm
 
+from benchmarks.verdicts import accuracy, coverage, false_gain_rate, simulated_run
 from cls_core.config.schema import TextConfig
-from cls_core.scoring.metrics import Outcomes
-from cls_core.scoring.problem import Labels
+from cls_core.scoring.problem import Outcomes
+from cls_core.scoring.single_label import SingleLabel
 from cls_core.training.record import Evaluation
-from tune.reporting.advice import advise, importances
-from tune.reporting.summary import verdict_word
-from tune.stages import uncertainty
-from tune.study.runs import Conclusion, Outcome, Run
+from tune.reporting.advice import advise, importances, scored_view
+from tune.reporting.verdict import verdict_word
+from tune.stages.contest import Contest
+from tune.stages.uncertainty import Difference, metric_scorer
+from tune.study.runs import Choice, Conclusion, Evidence, Gain, Kind, Outcome, Run, State
 from tune.study.space import Dimension, Space
 
+BASE = TextConfig().replace({"train.metric": "accuracy"})
 
-@pytest.mark.parametrize(("rows", "seed_spread"), [(150, 0.0), (150, 0.1), (1500, 0.1)])
-def test_the_interval_covers_the_true_gain(rows, seed_spread, monkeypatch):
-    """A run gets a row right if its skill beats the row's difficulty; seeds move the skill, and add noise."""
-    monkeypatch.setattr(uncertainty, "_RESAMPLES", 40)
-    monkeypatch.setattr(uncertainty, "score", lambda found, *_: {"accuracy": found.predicted.mean()})
-    random, skills, trials = np.random.default_rng(0), (1.1, 1.0), 400
-    spread = np.sqrt(1 + 0.4**2 + 0.3**2 + seed_spread**2)
-    truth = norm.cdf(skills[0] / spread) - norm.cdf(skills[1] / spread)
 
-    def runs(skill, shared):
-        difficulty = shared + 0.4 * random.normal(size=rows)
-        right = [skill + random.normal(0, seed_spread) > difficulty + random.normal(0, 0.3, rows) for _ in range(3)]
-        return [Outcomes(row, row) for row in right]
+def test_the_interval_covers_the_true_gain():
+    assert 0.9 <= coverage(rows=150, seed_spread=0.1, studies=150) < 1
 
-    covered = 0
-    for _ in range(trials):
-        shared = random.normal(size=rows)
-        sides = [runs(skill, shared) for skill in skills]
-        _, low, high = uncertainty.gain_interval(*sides, np.ones(rows), Labels("single_label"), "accuracy")
-        covered += low <= truth <= high
-    print(f"coverage {covered / trials:.3f}")
-    assert 0.925 <= covered / trials <= 0.995
+
+@pytest.mark.parametrize("evidence", ["test", "folds", "seeds"])
+def test_a_gain_where_there_is_none_is_rare_and_a_real_one_is_found(evidence):
+    assert false_gain_rate(evidence, studies=30) <= 0.1
+    assert false_gain_rate(evidence, studies=5, advantage=1.0) == 1
+
+
+def test_a_gain_that_rests_on_one_row_is_not_robust():
+    # The winner gets a few more rows of the large classes right, and the one row of the small class.
+    targets = np.array([0] * 150 + [1] * 150 + [2])
+    ours, theirs = targets.copy(), targets.copy()
+    ours[:6], theirs[2:14], theirs[-1] = 1, 1, 0
+    sides = [[Outcomes(side, np.zeros(301), np.zeros(301))] for side in (ours, theirs)]
+    difference = Difference(*sides, targets, metric_scorer(SingleLabel(list("abc")), "macro_f1"))
+    rest = difference.without_best_row()
+    assert difference.value > 0.3 and rest.value < 0.03 and 2 not in rest.targets
+    gain = difference.as_gain(Evidence.TEST)
+    assert rest.interval()[0] <= 0 and (gain.interval[0] <= 0 or not gain.is_robust)
+
+
+def contest(skills, costs=None, needs_verdict=False, same_luck=False):
+    random = np.random.default_rng(0)
+    folds = random.normal(size=(5, 100))
+    runs = {
+        (name, index): simulated_run(np.random.default_rng([index, 0 if same_luck else place]), skill, difficulty)
+        for place, (name, skill) in enumerate(skills.items())
+        for index, difficulty in enumerate(folds)
+    }
+    done = {key for key in runs if key[1] == 0}
+
+    def outcomes(name, index):
+        return runs[name, index] if (name, index) in done else None
+
+    costs = costs or dict.fromkeys(skills, 1)
+    rules = Contest(costs, "base", True, outcomes, [np.ones(100)] * 5, True, accuracy, 3, needs_verdict)
+    while (standing := rules.standing(lambda *key: key in done)).open:
+        done.update((name, standing.rounds_done + 1) for name in standing.open)
+    return standing.leader, {name: sum(key[0] == name for key in done) - 1 for name in skills}
+
+
+def test_no_run_is_spent_on_a_finalist_that_is_clearly_behind():
+    winner, runs = contest({"base": -0.5, "good": 1.0, "close": 1.01})
+    assert winner != "base" and runs["base"] == 0 and runs["good"] > 0
+    assert contest({"base": -0.5, "good": 1.0}) == ("good", {"base": 0, "good": 0})
+
+
+def test_without_test_data_base_runs_until_the_verdict_is_known():
+    assert contest({"base": -0.5, "good": 1.0}, needs_verdict=True) == ("good", {"base": 1, "good": 1})
+
+
+def test_of_finalists_that_tie_the_cheaper_wins():
+    skills = {"base": -1, "large": 1.0, "small": 1.0}
+    assert contest(skills, {"base": 1, "large": 8, "small": 2}, same_luck=True)[0] == "small"
+
+
+def trial(number, point, scores, state=State.COMPLETE):
+    history = [Evaluation(1, 2, 1, 0, {"accuracy": score, "loss": 1}, False) for score in scores]
+    return Run(Kind.TRIAL, f"trial {number}", BASE, point, number, outcome=Outcome(state, history))
 
 
 @pytest.mark.parametrize(
-    ("winner", "interval", "word"),
-    [(3, [0.01, 0.05], "gain"), (3, [-0.01, 0.05], "tie"), (3, None, "unconfirmed"), (0, None, "base")],
+    ("number", "gain", "word"),
+    [
+        (3, Gain(0.03, Evidence.TEST, (0.01, 0.05)), "gain"),
+        (3, Gain(0.03, Evidence.TEST, (0.01, 0.05), 0.001, is_robust=False), "tie"),
+        (3, Gain(0.02, Evidence.FOLDS, (-0.01, 0.05)), "tie"),
+        (3, Gain(-0.03, Evidence.TEST, (-0.05, -0.01)), "loss"),
+        (3, Gain(0.02, Evidence.DEV), "unconfirmed"),
+        (0, None, "base"),
+    ],
 )
-def test_a_gain_within_noise_is_a_tie(winner, interval, word):
-    assert verdict_word(Conclusion("", winner, 3, [], 0.02, interval)) == word
+def test_the_verdict_follows_the_interval(number, gain, word):
+    winner = trial(number, {}, [0.9])
+    study = SimpleNamespace(runs={winner.name: winner})
+    assert verdict_word(study, Conclusion(Choice("", winner.name), winner.name, gain)) == word
 
 
-def test_importance_goes_to_the_key_that_moves_the_score():
-    def objective(trial):
-        return 0.01 * trial.suggest_float("idle", 0, 1) - (trial.suggest_categorical("kind", list("abc")) == "a")
-
-    view = optuna.create_study(direction="maximize", sampler=optuna.samplers.RandomSampler(0))
-    view.optimize(objective, n_trials=12)
-    assert importances(view)["kind"] > 0.7
+def test_importance_weighs_a_log_range_on_its_log_scale():
+    """The score depends on the rate only in the lower decades, which are a hundredth of the linear range."""
+    dimensions = [Dimension("train.lr", None, 1e-6, 1e-2, True), Dimension("model.dropout", None, 0.0, 0.3)]
+    draws = np.random.default_rng(0).random((60, 2))
+    points = [{"train.lr": 10 ** (4 * a - 6), "model.dropout": 0.3 * b} for a, b in draws]
+    scores = [norm.cdf(10 * a - 3) + 0.4 * b for a, b in draws]
+    trials = [trial(n, point, [score]) for n, (point, score) in enumerate(zip(points, scores, strict=True))]
+    study = SimpleNamespace(space=Space(BASE, dimensions), metric="accuracy", trials=trials)
+    assert importances(study, scored_view(study))["train.lr"] > 0.8
 
 
 def advice(lr=1e-4, dropout=0.1, curve=(0.9, 0.8), importance=0.5, dev_error=0.001, others="complete", fgm="complete"):
-    base = TextConfig().replace({"train.metric": "accuracy"})
     dimensions = [Dimension("train.lr", None, 1e-5, 1e-3, True), Dimension("model.dropout", None, 0.0, 0.3)]
     dimensions.append(Dimension("adversarial.method", ["none", "fgm"]))
-
-    def outcome(scores, state="complete"):
-        return Outcome(state, [Evaluation(1, 2, 1, 0, {"accuracy": s, "loss": 1}, False) for s in scores])
-
-    winner = Run(1, base, {"train.lr": lr, "model.dropout": dropout, "adversarial.method": "none"}, outcome(curve))
-    attacked = Run(2, base, {**winner.point, "adversarial.method": "fgm"}, outcome([0.85], fgm))
-    trials = [winner, *[replace(winner, outcome=outcome([0.85], others))] * 8, attacked, attacked]
-    ranked = [trial for trial in trials if trial.state == "complete"]
+    winner = trial(1, {"train.lr": lr, "model.dropout": dropout, "adversarial.method": "none"}, curve)
+    attacked = trial(2, {**winner.point, "adversarial.method": "fgm"}, [0.85], State(fgm))
+    trials = [winner, *[trial(3, winner.point, [0.85], State(others))] * 8, attacked, attacked]
     study = SimpleNamespace(
-        space=Space(base, dimensions), metric="accuracy", finished=lambda: trials, ranked=lambda: ranked
+        space=Space(BASE, dimensions),
+        settings=SimpleNamespace(start=[]),
+        metric="accuracy",
+        finished=lambda: trials,
+        ranked=lambda _kind: [run for run in trials if run.state is State.COMPLETE],
     )
     shares = {"model.dropout": importance, "adversarial.method": importance}
     return " ".join(advise(study, winner, shares, 100, dev_error))

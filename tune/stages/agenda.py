@@ -116,13 +116,15 @@ class Agenda:
             if run.outcome and run.outcome.variants
         ]
         alike = [[s for run, s in runs if run.config.flat().get("model.name") == encoder] for runs in (trials, screens)]
-        speeds = next(filter(None, [*alike, [speed for _, speed in trials + screens]]), [self.plan.guessed_speed])
-        return statistics.median(speeds)
+        if speeds := next(filter(None, alike), None):
+            return statistics.median(speeds)
+        # Small encoders make less of a processor than large ones, so the fastest run says most about a new one.
+        return max([self.plan.guessed_speed, *(speed for _, speed in trials + screens)])
 
-    def estimate(self, config: RunConfig) -> float:
-        """Seconds for one run of this config, on one slot."""
+    def estimate(self, config: RunConfig, rows: int | None = None) -> float:
+        """Seconds for one run of this config on one slot, by default on the rows that it asks for."""
         dataset = self.plan.dataset(config)
-        rows = len(dataset.known if config.data.fold_dev else dataset.train)
+        rows = rows or len(dataset.known if config.data.fold_dev else dataset.train)
         fixed = _SECONDS_PER_PARAMETER * self.plan.cost(config).parameters
         return fixed + self._work_of(config) * rows / self._speed(config)
 

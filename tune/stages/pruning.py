@@ -12,6 +12,8 @@ Curve = dict[int, Merit]
 # A trial is judged at its first evaluation from each of these tenths on, and one in so many goes on.
 _RUNGS: dict[str, dict[int, int]] = {"halving": {2: 4, 4: 2, 6: 2}, "median": {4: 2, 7: 2}, "none": {}}
 _FEWEST_RIVALS = {"halving": 1, "median": 3}
+# A first evaluation cannot show whether a trial is catching up, and `median` waits to see.
+_FEWEST_EVALUATIONS = {"halving": 1, "median": 2}
 _CLEARLY_LOWER_LOSS = 0.9
 
 
@@ -59,9 +61,10 @@ def should_prune(pruner: str, history: Sequence[Evaluation], goal: Goal, rivals:
     passes a rung late with those that passed it early.
     """
     tenth = _tenth(history[-1])
-    previous = _tenth(history[-2]) if len(history) > 1 and not history[-2].in_warmup else 0
+    fewest = _FEWEST_EVALUATIONS.get(pruner, 1)
+    previous = _tenth(history[-2]) if len(history) > fewest and not history[-2].in_warmup else 0
     reached = [one_in for rung, one_in in _RUNGS[pruner].items() if previous < rung <= tenth]
-    if history[-1].in_warmup or not reached:
+    if history[-1].in_warmup or not reached or len(history) < fewest:
         return False
     curves = [curve for curve in rivals if tenth in curve]
     if len(curves) < _FEWEST_RIVALS[pruner] or _is_catching_up(history, goal, curves):

@@ -1,6 +1,6 @@
 """Which encoders, layers, pooling and length suit this data? One frozen pass of each encoder answers that."""
 
-from cls_core.models.screening import FROZEN
+from cls_core.models.screening import FROZEN, screen_sample
 from cls_core.runtime.files import digest
 from tune.stages.agenda import Stage
 from tune.stages.latency import latency_of
@@ -27,13 +27,21 @@ class Screen(Stage):
             return None
         return Run(kind, name, base, point, latency_ms=latency_of(base.replace(point), self.plan, self.study))
 
+    def _seconds(self, screen: Run) -> float:
+        sample = screen_sample(self.plan.dataset(), screen.config, with_dev=self.plan.refits)
+        return self.agenda.estimate(screen.config, len(sample.train))
+
+    def _can_finish(self, screen: Run) -> bool:
+        return not self.study.settings.time_budget or self.agenda.allows(self._seconds(screen))
+
     def next_run(self, settled: bool) -> Run | None:
         if self.agenda.is_over and self.study.runs:
             return None
-        for encoder in self.study.definition.encoders:
-            # Where the winner is refitted, the screen's model is that refit already, if its sample is all the rows.
-            if run := self._run(Kind.SCREEN, {"model.name": encoder, **FROZEN, "data.fold_dev": self.plan.refits}):
-                return run
+        # Where the winner is refitted, the screen's model is that refit already, if its sample is all the rows.
+        frozen = {**FROZEN, "data.fold_dev": self.plan.refits}
+        runs = (self._run(Kind.SCREEN, {"model.name": name, **frozen}) for name in self.study.definition.encoders)
+        if waiting := list(filter(None, runs)):
+            return next(filter(self._can_finish, waiting), None) or min(waiting, key=self._seconds)
         if any(run.kind is Kind.SCREEN for run in self.study.unfinished()):
             return None
         for screen in self.study.ranked(Kind.SCREEN):

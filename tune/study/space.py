@@ -94,7 +94,8 @@ class Dimension:
             text = (
                 f"{self.low:g} to {self.high:g}" + ", log" * self.log + (f", step {self.step:g}" if self.step else "")
             )
-        conditions = [f"{key} is {' or '.join(map(str, allowed))}" for key, allowed in (self.when or {}).items()]
+        when = {key: allowed for key, allowed in (self.when or {}).items() if allowed != [None]}
+        conditions = [f"{key} is {' or '.join(map(str, allowed))}" for key, allowed in when.items()]
         return text + (f" (when {' and '.join(conditions)})" if conditions else "")
 
 

@@ -2,13 +2,15 @@
 
 import json
 from collections.abc import Iterable, Iterator
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from cls_core.data.formats.table import Row, Table
+from cls_core.data.formats.archives import Entry
+from cls_core.data.formats.table import ReadOptions, Row, Table
 from cls_core.runtime.errors import InputError, first_line
 
 _BATCH_ROWS = 4096
@@ -29,6 +31,8 @@ def _plain(value: Any, names: list[str] | None) -> Any:
         return [_plain(item, names) for item in value]
     if names and isinstance(value, int):
         return names[value] if 0 <= value < len(names) else None  # -1 hides a test label
+    if isinstance(value, Decimal):
+        return int(value) if value.as_tuple().exponent == 0 else float(value)
     return None if value != value else value
 
 
@@ -45,16 +49,17 @@ def _table(source: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) ->
                 ]
                 yield from enumerate(zip(*columns, strict=True), start=number)
                 number += batch.num_rows
-        except (pa.ArrowException, OSError) as error:
+        except (pa.ArrowException, OSError, ValueError) as error:
             raise InputError(f"{source} is damaged near row {number} ({first_line(error)}). Export it again.") from None
 
     return Table(source, list(schema.names), len(schema.names), rows(), unit="row")
 
 
-def read_parquet(path: Path, source: str) -> Table:
+def read_parquet(entry: Entry, _options: ReadOptions) -> Table:
+    source = entry.source
     try:
-        file = pq.ParquetFile(path)
-    except (pa.ArrowException, OSError) as error:
+        file = pq.ParquetFile(entry.path)
+    except (pa.ArrowException, OSError, ValueError) as error:
         raise InputError(f"{source} is not a Parquet file ({first_line(error)}). Export it again.") from None
     return _table(source, file.schema_arrow, file.iter_batches(_BATCH_ROWS))
 
@@ -63,8 +68,9 @@ def is_saved_dataset(path: Path) -> bool:
     return (path / "state.json").is_file()
 
 
-def read_saved_dataset(folder: Path, source: str) -> Table:
+def read_saved_dataset(entry: Entry, _options: ReadOptions) -> Table:
     """One split written by `datasets`' `save_to_disk`: Arrow streams, listed in state.json."""
+    folder, source = entry.path, entry.source
     try:
         shards = json.loads((folder / "state.json").read_bytes())["_data_files"]
         streams = [pa.ipc.open_stream(pa.memory_map(str(folder / Path(s["filename"]).name))) for s in shards]

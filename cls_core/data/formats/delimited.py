@@ -5,17 +5,19 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from pathlib import Path
 
+from cls_core.data.formats.archives import Entry
 from cls_core.data.formats.grid import table_from_grid
+from cls_core.data.formats.labelled_lines import Splitter, find_fasttext, find_marked_label
 from cls_core.data.formats.table import MAX_CELL_CHARACTERS, SAMPLE_ROWS, ReadOptions, Row, Table, column_key
-from cls_core.runtime.decoding import encoding_of, open_text
+from cls_core.runtime.decoding import encoding_of, open_text, remarks_on
 from cls_core.runtime.errors import InputError
 
 # Rarest in ordinary text first, which settles ties.
 _SEPARATORS = ("\t", ";", ",", "|")
 _ONE_COLUMN = "\x1f"
-_EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*')
+_EXCEL_HINT = re.compile(r'"?sep=([^"\s]|\t)"?\s*')
+_ESCAPED = re.compile(r'\\(["\\])')
 
 
 def _reader(lines: Iterable[str], separator: str) -> Iterator[list[str]]:
@@ -123,24 +125,63 @@ def _quoted_rows(lines: Iterable[str], separator: str, source: str) -> Iterator[
         ) from None
 
 
-def read_delimited(path: Path, source: str, options: ReadOptions) -> Table:
-    encoding = options.encoding or encoding_of(path)
-    suffix = path.suffix.lower()
-    with open_text(path, encoding) as text:
-        lines = list(islice(text, SAMPLE_ROWS))
-    hint = _EXCEL_HINT.fullmatch(lines[0]) if lines else None
-    separator = hint[1] if hint else _choose_separator(lines, suffix, options)
-    if separator == "\t" or (separator == _ONE_COLUMN and suffix == ".csv"):
-        with open_text(path, encoding) as text:
-            quoted = _is_quoted(text, separator)
+def _uses_backslashes(lines: Iterable[str], separator: str) -> bool:
+    r"""Whether a quote inside a quoted text is written \", as databases and R do, instead of twice."""
+    well_formed, balance = _record_pattern(separator, bare_quotes=False).fullmatch, 0
+    for line in (line for line in lines if '\\"' in line):
+        balance += bool(well_formed(_without_backslashes(line))) - bool(well_formed(line))
+    return balance > 0
+
+
+def _without_backslashes(line: str) -> str:
+    return _ESCAPED.sub(lambda found: '""' if found[1] == '"' else found[1], line)
+
+
+def _has_columns(lines: list[str], separator: str, options: ReadOptions) -> bool:
+    """Whether the separator plainly divides columns, and is not just a mark that many texts have."""
+    records = _sample_records(lines, separator)
+    is_named = any(column_key(cell) in options.known_names for record in records[:1] for cell in record)
+    return is_named or separator == "\t" or (separator != _ONE_COLUMN and _agreement(records) == 1)
+
+
+def _labelled_rows(lines: Iterable[str], split: Splitter, source: str, layout: str) -> Iterator[Row]:
+    for number, line in enumerate(lines, start=1):
+        if line.strip():
+            if (cells := split(line.strip())) is None:
+                raise InputError(f"{source}, line {number} is not like the other {layout}. Mend or remove it.")
+            yield number, cells
+
+
+def read_delimited(entry: Entry, options: ReadOptions) -> Table:
+    source, suffix = entry.source, entry.path.suffix.lower()
+    encoding = options.encoding or encoding_of(entry.path)
+
+    def lines() -> Iterator[str]:
+        """Files that were joined end to end have a byte order mark each."""
+        with open_text(entry.path, encoding) as text:
+            yield from (line.removeprefix("\ufeff") for line in text)
+
+    first = list(islice(lines(), SAMPLE_ROWS))
+    filled = [line.strip() for line in first if line.strip()]
+    hint = _EXCEL_HINT.fullmatch(first[0]) if first else None
+    separator = hint[1] if hint else _choose_separator(first, suffix, options)
+    layout = None if suffix == ".csv" else find_fasttext(filled)
+    if not layout and (separator == _ONE_COLUMN or suffix != ".csv") and not _has_columns(first, separator, options):
+        layout = find_marked_label(filled, options)
+    if layout:
+        rows = _labelled_rows(lines(), layout[1], source, layout[0])
+        return Table(source, ["text", "label"], 2, rows, remarks=[f"as {layout[0]}", *remarks_on(encoding)])
+
+    escapes = separator != _ONE_COLUMN and _uses_backslashes(lines(), separator)
+
+    def records() -> Iterator[str]:
+        return map(_without_backslashes, lines()) if escapes else lines()
+
+    may_be_raw = separator == "\t" or (separator == _ONE_COLUMN and suffix == ".csv")
+    if _is_quoted(records(), separator) if may_be_raw else separator != _ONE_COLUMN:
+        rows = _quoted_rows(records(), separator, source)
     else:
-        quoted = separator != _ONE_COLUMN
-
-    def rows() -> Iterator[Row]:
-        with open_text(path, encoding) as text:
-            found = _quoted_rows(text, separator, source) if quoted else _raw_rows(text, separator)
-            yield from islice(found, 1 if hint else 0, None)
-
-    table = table_from_grid(source, rows(), options)
-    table.remarks += [] if encoding.startswith("utf") else [f"as {encoding}; if that is wrong, set data.encoding"]
+        rows = _raw_rows(lines(), separator)
+    table = table_from_grid(source, islice(rows, 1 if hint else 0, None), options)
+    table.remarks += remarks_on(encoding)
     return table

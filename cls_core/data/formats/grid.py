@@ -39,11 +39,21 @@ def _is_header(cells: Sequence[Any], below: Sequence[Sequence[Any]], options: Re
     if known:
         return True
     short = all(len(name) <= _MAX_NAME_CHARACTERS and len(name.split()) <= _MAX_NAME_WORDS for name in names.values())
-    # An unknown word counts as a name only above numbers or above values that all repeat.
-    stands_out = any(
-        column and (all(map(is_number, column)) or min(Counter(column).values()) > 1) for column in columns
-    )
-    return len(cells) > 1 and short and stands_out
+    # An unknown word counts as a name only above numbers or above values that repeat.
+    for name, column in zip(names.values(), columns, strict=True):
+        counts = Counter(column).values()
+        if (
+            len(cells) < 2
+            or not column
+            or not (all(map(is_number, column)) or 4 * len(counts) <= len(column) or min(counts) > 1)
+        ):
+            continue
+        # A form's question is unlike the answers below it, whatever the other columns hold.
+        is_question = name.endswith(("?", "？", ":")) and not any(value.endswith(name[-1]) for value in column)
+        is_wordy = len(name.split()) > 2 + max(len(value.split()) for value in column)
+        if is_question or is_wordy or (short and (min(counts) > 1 or all(map(is_number, column)))):
+            return True
+    return False
 
 
 def _header_position(rows: Sequence[Sequence[Any]], options: ReadOptions) -> int | None:
@@ -64,9 +74,20 @@ def _header_position(rows: Sequence[Sequence[Any]], options: ReadOptions) -> int
     return None
 
 
+def _is_header_again(table: Table, number: int, cells: Sequence[Any], header: Sequence[Any]) -> bool:
+    """Files that were joined end to end repeat it."""
+    ours, theirs = ([column_key(cell) for cell in row[: _extent(row)]] for row in (header, cells))
+    if ours != theirs and sorted(ours) == sorted(theirs):
+        raise InputError(
+            f"{table.place(number)} is a second header, with the columns in another order. Give all rows one order."
+        )
+    return ours == theirs
+
+
 def _checked(table: Table, rows: Iterable[Row], header: Sequence[Any] | None) -> Iterator[Row]:
     width = table.width
     blank_lines: list[int] = []
+    header_spellings = {form(str(name)) for name in header or () for form in (str, str.lower, str.upper, str.title)}
     for number, cells in rows:
         if not cells:
             # In a one-column file an empty line is a row without text, unless only empty lines follow.
@@ -76,8 +97,8 @@ def _checked(table: Table, rows: Iterable[Row], header: Sequence[Any] | None) ->
         if blank_lines:
             yield from ((blank, [""]) for blank in blank_lines)
             blank_lines.clear()
-        if width > 1 and cells == header:
-            continue  # files joined end to end repeat it
+        if width > 1 and header and cells[0] in header_spellings and _is_header_again(table, number, cells, header):
+            continue
         if len(cells) != width:
             if not _filled(cells):
                 cells = [""] * width
@@ -104,7 +125,14 @@ def table_from_grid(source: str, rows: Iterator[Row], options: ReadOptions, unit
         start, header = filled[position]
         width = _extent(header)
         names = ["" if is_empty(cell) else str(cell).strip() for cell in header]
-        if any(_extent(cells) > width for _, cells in filled[position:]):
+        if spill := next(
+            (number for number, cells in filled[position:] if width < _extent(cells) <= len(header)), None
+        ):
+            if unit == "line" and width > 1:
+                raise InputError(
+                    f"{source}, line {spill} has a value in a column without a name, which may be the rest of a text "
+                    "with commas. Put double quotes around such texts or, if it is a column, name it in the header."
+                )
             width = len(header)
         table = Table(source, names[:width], width, iter(()), unit)
     table.rows = _checked(table, chain((row for row in first if row[0] > start), rows), header)

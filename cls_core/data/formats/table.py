@@ -1,7 +1,7 @@
 """A table whose rows are read one at a time, whatever the file's format."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any
@@ -32,7 +32,10 @@ class ReadOptions:
     plain_lines: bool = False
     # Rows are ids and numbers, so `0 1` is an edge and not the column numbers that pandas writes.
     numeric_rows: bool = False
+    # The workbook's sheet to read.
     sheet: str | int | None = None
+    # The keys of the labels, once a training file has settled them.
+    known_labels: frozenset[str] | None = None
 
 
 @dataclass
@@ -48,6 +51,8 @@ class Table:
     unit: str = "line"
     # How it was read, where that is not plain from its name: the encoding, the layout, rows that were passed over.
     remarks: list[str] = field(default_factory=list)
+    # Names the file of a row, where there are several.
+    locate: Callable[[int], str] | None = None
 
     def sample(self) -> list[Sequence[Any]]:
         """The cells of the first rows, which stay to be read."""
@@ -56,10 +61,10 @@ class Table:
         return [cells for _, cells in first]
 
     def place(self, number: int) -> str:
-        return f"{self.source}, {self.unit} {number}"
+        return self.locate(number) if self.locate else f"{self.source}, {self.unit} {number}"
 
     def places(self, numbers: Sequence[int]) -> str:
-        return f"{self.unit} {listing(numbers)}"
+        return listing([*map(self.locate, numbers)], 3) if self.locate else f"{self.unit} {listing(numbers)}"
 
     def name_of(self, position: int) -> str | int:
         """A column without a name goes by its position."""

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -12,6 +13,7 @@ from scipy import sparse
 
 from cls_core.config.sections import GraphData
 from cls_core.data.dataset import SPLIT_NAMES, Dataset, Split
+from cls_core.data.formats.archives import Entry
 from cls_core.data.formats.reading import SUFFIXES, read_table
 from cls_core.data.formats.table import ReadOptions, Row, Table, column_key
 from cls_core.data.label_forms import infer_kind
@@ -40,8 +42,8 @@ def _open(folder: Path, kind: str, encoding: str | None) -> Table | None:
         raise InputError(f"{folder} has {listing([path.name for path in found])}. Keep one {kind} table.")
     if not found and kind != "split":
         raise InputError(f"{folder} has no {kind} table. Add a file named {names[0]} or {names[-1]}.csv.")
-    options = ReadOptions(encoding, known_names=_HEADER_NAMES, numeric_rows=True)
-    return read_table(found[0], options) if found else None
+    options = ReadOptions(encoding, known_names=_HEADER_NAMES, numeric_rows=True, known_labels=frozenset())
+    return read_table(Entry.at(found[0]), options, ExitStack()) if found else None
 
 
 def _rows(table: Table) -> Iterator[Row]:

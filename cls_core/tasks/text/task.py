@@ -77,18 +77,18 @@ def _check_vocabulary(backbone: Backbone, dataset: Dataset) -> None:
         )
 
 
-def _truncation_note(config: TextConfig, backbone: Backbone, dataset: Dataset) -> str:
+def _cut_share(config: TextConfig, backbone: Backbone, dataset: Dataset) -> tuple[str, float]:
+    """The length setting in words, and the share of the training texts that it cuts."""
     tokens = _tokenized(backbone, dataset)[1]
     cutter = make_cutter(config, backbone, make_template(config, backbone, len(tokens)))
     if cutter.room < 2:
         raise InputError(f"data.max_len: {config.data.max_len} leaves no room beside model.prefix. Raise it.")
-    share = np.mean((cutter.kept(tokens) < _lengths(tokens))[: len(dataset.train)])
     setting = f"max_len {config.data.max_len}"
     if config.data.max_len > backbone.max_tokens:
         setting += f" (lowered to the encoder's limit of {backbone.max_tokens})"
     if config.data.truncation == "chunks":
         setting += f" in up to {config.data.max_chunks} chunks"
-    return f"{setting} cuts {share:.1%} of the training texts under {Path(backbone.name).name}."
+    return setting, float(np.mean((cutter.kept(tokens) < _lengths(tokens))[: len(dataset.train)]))
 
 
 def _take_over_head(network: TextClassifier, folder: Path, problem: Problem) -> bool:
@@ -116,7 +116,7 @@ class TextTask(Task[TextConfig, TextClassifier]):
         return read_text_dataset(config.data)
 
     def prepare(self, dataset: Dataset, configs: Sequence[TextConfig]) -> Dataset:
-        problems, notes = Problems(), {}
+        problems, cuts = Problems(), {}
         for name in dict.fromkeys(config.model.name for config in configs):
             with problems.collect():
                 backbone = load_backbone(name)
@@ -126,9 +126,9 @@ class TextTask(Task[TextConfig, TextClassifier]):
                         backbone.frozen_layers(config)
                         backbone.configure(config.model)
                     data = config.data
-                    cut = (name, data.max_len, data.max_chunks if data.truncation == "chunks" else 0)
-                    if cut not in notes:
-                        notes[cut] = _truncation_note(config, backbone, dataset)
+                    cut = (data.max_len, data.max_chunks if data.truncation == "chunks" else 0, name)
+                    if cut not in cuts:
+                        cuts[cut] = _cut_share(config, backbone, dataset)
                 _check_vocabulary(backbone, dataset)
                 # Downloads the weights once, here, and finds a broken checkpoint before any trial does.
                 if pretrained := [config.model for config in ours if config.model.pretrained]:
@@ -136,7 +136,14 @@ class TextTask(Task[TextConfig, TextClassifier]):
                     if layer_list(encoder) is None and any(c.takes_steps and c.train.freeze for c in ours):
                         problems.add(f"train.freeze: {name} shares its weights between layers. Give 0 or all.")
         problems.raise_if_any()
-        return dataset.with_notes([notes[cut] for cut in sorted(notes)])
+        # Where encoders differ, the largest share.
+        shares = {
+            setting: max(s for other, s in cuts.values() if other == setting)
+            for _, (setting, _) in sorted(cuts.items())
+        }
+        return dataset.with_notes(
+            [f"{setting} cuts {share:.1%} of the training texts." for setting, share in shares.items()]
+        )
 
     def simplify(self, config: TextConfig, dataset: Dataset) -> TextConfig:
         backbone = load_backbone(config.model.name)
