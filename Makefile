@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install search test lint bench docs
+.PHONY: install search test lint bench bench-quality docs
 
 install: .venv/.installed
 
@@ -24,6 +24,9 @@ lint: install
 
 bench: install
 	$(BIN)/python -m benchmarks "$(or $(DATA),search_spaces/samples/tickets)" $(ARGS)
+
+bench-quality: install
+	$(BIN)/python -m benchmarks.quality "$(DATA)" $(ARGS)
 
 docs: install
 	$(BIN)/python docs/make_config_page.py

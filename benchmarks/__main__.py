@@ -9,7 +9,7 @@ from typing import Any
 
 from benchmarks import ours, peer
 from benchmarks.harness import Figure, isolated, report
-from cls_core.config.schema import TextModel
+from cls_core.config.sections import TextModel
 
 Options = argparse.Namespace
 

@@ -80,6 +80,7 @@ def hardware() -> str:
 
 if __name__ == "__main__":
     module, name, encoded = sys.argv[1:]
+    out = Path("result.json").resolve()
     result = getattr(importlib.import_module(module), name)(**json.loads(encoded))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-    Path("result.json").write_text(json.dumps({**result, "peak_mb": peak}))
+    out.write_text(json.dumps({**result, "peak_mb": peak}))

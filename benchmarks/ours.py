@@ -8,12 +8,14 @@ from typing import Any
 
 from benchmarks.peer import WARM_UP_STEPS
 from cls_core.config.files import load_config
+from cls_core.runtime.allocator import keep_freed_memory
 
 
 def _trainer(data: str, settings: dict[str, Any]) -> Any:
-    from cls_core.tasks.interface import read_dataset
+    from cls_core.tasks.catalogue import read_dataset
     from cls_core.training.loop import Trainer
 
+    keep_freed_memory()  # as every command does
     config = load_config(None, {"train.threads": 1, "train.patience": None, **settings}, data)
     return Trainer(config, read_dataset(config))
 
@@ -41,7 +43,7 @@ def train(data: str, model: str, max_len: int, batch_size: int, steps: int, whol
         from cls_core.models.folder import model_files
 
         trainer.advance()
-        model_files(trainer)
+        model_files(trainer, trainer.config)
     return {"examples_per_second": speed}
 
 
@@ -95,7 +97,7 @@ def predict(data: str, model: str, max_len: int) -> dict[str, Any]:
     settings = {"model.name": model, "data.max_len": max_len, "train.max_steps": 1, "model.head_init": "random"}
     trainer = _trainer(data, settings)
     trainer.advance()
-    write_folder(Path("model"), model_files(trainer))
+    write_folder(Path("model"), model_files(trainer, trainer.config))
     torch.set_num_threads(1)
     texts = (trainer.dataset.test or trainer.dataset.dev).inputs.columns[0]
     predictor = cls_core.load("model")

@@ -13,7 +13,7 @@ WARM_UP_STEPS = 5
 def _encoded_splits(data: str, model: str, max_len: int) -> tuple[Any, dict[str, list[dict[str, Any]]], int]:
     from transformers import AutoTokenizer
 
-    from cls_core.tasks.interface import read_dataset
+    from cls_core.tasks.catalogue import read_dataset
 
     dataset = read_dataset(load_config(data=data))
     tokenizer = AutoTokenizer.from_pretrained(model)
@@ -24,7 +24,7 @@ def _encoded_splits(data: str, model: str, max_len: int) -> tuple[Any, dict[str,
             splits[name] = [
                 {"input_ids": row, "labels": int(label)} for row, label in zip(ids, split.targets, strict=True)
             ]
-    return tokenizer, splits, dataset.labels.outputs
+    return tokenizer, splits, dataset.problem.outputs
 
 
 def _new_model(name: str, labels: int, _trial: Any = None) -> Any:
@@ -75,12 +75,12 @@ def predict(data: str, model: str, max_len: int) -> dict[str, Any]:
     import torch
     from transformers import pipeline
 
-    from cls_core.tasks.interface import read_dataset
+    from cls_core.tasks.catalogue import read_dataset
 
     torch.set_num_threads(1)
     dataset = read_dataset(load_config(data=data))
     texts = (dataset.test or dataset.dev).inputs.columns[0]
-    classify = pipeline("text-classification", model=_new_model(model, dataset.labels.outputs), tokenizer=model)
+    classify = pipeline("text-classification", model=_new_model(model, dataset.problem.outputs), tokenizer=model)
     started = time.perf_counter()
     classify(texts, batch_size=32, truncation=True, max_length=max_len)
     return {"texts_per_second": len(texts) / (time.perf_counter() - started)}

@@ -22,17 +22,17 @@ def _write_rows(path: Path, count: int) -> None:
     words = np.char.replace(words, ",", "")
     random = np.random.default_rng(0)
     with path.open("w") as file:
-        file.write("text,label\n")
+        file.write("text,label,customer\n")
         for row in range(count):
-            file.write(f"{' '.join(words[random.integers(len(words), size=10)])},class {row % 20}\n")
+            file.write(f"{' '.join(words[random.integers(len(words), size=10)])},class {row % 20},c{row // 3}\n")
 
 
 def prepare(data: str, task: str) -> dict[str, Any]:
     """Everything before training: reading, checking, splitting, and tokenizing or finding contexts."""
-    from cls_core.tasks.interface import prepare_dataset, read_dataset, task_for
+    from cls_core.tasks.catalogue import prepare_dataset, read_dataset, task_for
     from cls_core.tasks.text.backbone import load_backbone
 
-    config = load_config(None, {"task": task}, data)
+    config = load_config(None, {"task": task, **({"data.group": "customer"} if task == "text" else {})}, data)
     # Imports and the tokenizer cost the same at any size, and would flatter the ratio.
     task_for(config)
     if task == "text":
@@ -55,7 +55,7 @@ def _growth(task: str, write: Any, small: int, rounds: int, most_times: float, m
 
 
 def rows() -> Iterator[Figure]:
-    return _growth("text", _write_rows, 100_000, rounds=5, most_times=12, most_mb=2000)
+    return _growth("text", _write_rows, 100_000, rounds=3, most_times=11, most_mb=2000)
 
 
 def graph() -> Iterator[Figure]:

@@ -15,16 +15,16 @@ from itertools import count
 from typing import Any
 
 from benchmarks.harness import Figure, report
-from cls_core.tasks.interface import read_dataset
+from cls_core.tasks.catalogue import read_dataset
 from tune.execution.coordinator import Coordinator
 from tune.execution.jobs import Report
 from tune.planning.plan import Plan, data_key
 from tune.planning.resources import Node, Placement
 from tune.stages.agenda import Agenda
+from tune.stages.trials import Tune
 from tune.study.record import Study
-from tune.study.runs import Run
+from tune.study.runs import Outcome, Run, State
 from tune.study.space import Dimension
-from tune.study.weights import Weights
 
 _TRIALS, _WORKERS = 12, 2
 _ALTERNATIVES = [(2, "halving"), (4, "halving"), (7, "halving"), (10, "halving"), (4, "median"), (4, "none")]
@@ -46,15 +46,14 @@ def _replay(plan: Plan, recorded: list[Run]) -> tuple[float, float]:
             recorded, key=lambda r: sum(_distance(d, r.point.get(d.key), run.point.get(d.key)) for d in dimensions)
         )
 
-    study = Study.open_for(plan.name, plan.definition())
-    agenda = Agenda(study, Weights(study))
-    coordinator = Coordinator(plan, agenda, Placement(1, 0, None), [Node("replay", _WORKERS, 0)], [])
+    study = Study.open_for(plan.name, plan.definition)
+    coordinator = Coordinator(Agenda(plan, study, [Tune]), Placement(1, 0, None), [Node("replay", _WORKERS, 0)])
     tickets = map(str, count())
     while coordinator.next_job(next(tickets)) or coordinator.running:
         for ticket, attempt in list(coordinator.running.items()):
-            history, seen = nearest(attempt.run).outcome.history, len(attempt.history)
-            facts = {"used": {"train.stop_step": None}}
-            coordinator.on_report(ticket, Report(history[seen], seen + 1 == len(history), facts))
+            history, seen = nearest(attempt.run).outcome.history, len(attempt.history) + 1
+            state = State.COMPLETE if seen == len(history) else State.RUNNING
+            coordinator.on_report(ticket, Report(Outcome(state, history[:seen])))
     return study.ranked()[0].score, sum(trial.outcome.history[-1].epoch for trial in study.finished())
 
 
@@ -63,11 +62,9 @@ def compare(source: Study, seeds: int) -> Iterator[Figure]:
     datasets = {data_key(base): read_dataset(base)}
     for startup, pruner in _ALTERNATIVES:
         rules = {"trials": _TRIALS, "sampler": "tpe", "startup_trials": startup, "pruner": pruner, "confirm": None}
-        plan = Plan("", "replay", source.space, source.settings.model_copy(update=rules), datasets, {})
+        variants = (source.settings.model_copy(update={**rules, "seed": seed}) for seed in range(seeds))
+        plans = [Plan(f"s{s.seed}", replace(source.definition, settings=s), datasets) for s in variants]
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-            plans = (
-                replace(plan, name=f"s{s}", settings=plan.settings.model_copy(update={"seed": s})) for s in range(seeds)
-            )
             scores, epochs = zip(*(_replay(each, recorded) for each in plans), strict=True)
         detail = f"standard error {statistics.stdev(scores) / seeds**0.5:.4f}; {statistics.fmean(epochs):.1f} epochs"
         yield Figure(f"Best dev score: {startup} start-up trials, pruner {pruner}", statistics.fmean(scores), detail)

@@ -1,7 +1,7 @@
 """Finds the train, dev and test files that a config points at, and the one table that a prediction reads."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -68,13 +68,18 @@ def _find_split(folder: Entry, split: str) -> list[Entry]:
     return parts
 
 
-def _find_splits(entry: Entry, cleanup: ExitStack) -> dict[str, list[Entry]]:
+def _find_splits(entry: Entry, cleanup: ExitStack, named: Collection[str] = ()) -> dict[str, list[Entry]]:
+    """The splits that are `named` elsewhere are not looked for, so that naming one settles a doubt about it."""
     entry = unpacked(entry, cleanup)
     if not entry.path.is_dir() or is_saved_dataset(entry.path):
         return {"train": [entry]}
     for place in (entry, entry / "data"):
-        if place.path.is_dir() and _find_split(place, "train"):
-            return {split: parts for split in SPLIT_NAMES if (parts := _find_split(place, split))}
+        wanted = [split for split in SPLIT_NAMES if split not in named and place.path.is_dir()]
+        found = {split: parts for split in wanted if (parts := _find_split(place, split))}
+        if "train" in found or (found and "train" in named):
+            return found
+    if "train" in named:
+        return {}
     if class_folders(entry):
         return {"train": [entry]}
     files = _data_files(entry)
@@ -114,7 +119,7 @@ def find_layout(data: TextData) -> Iterator[Layout]:
         if data.path and data.path.startswith(HUB_PREFIX):
             splits = _hub_splits(data.path.removeprefix(HUB_PREFIX))
         elif data.path:
-            files = _find_splits(Entry.at(data.path), cleanup)
+            files = _find_splits(Entry.at(data.path), cleanup, [split for split in SPLIT_NAMES if getattr(data, split)])
         for split in SPLIT_NAMES:
             if name := getattr(data, split):
                 files[split] = _one_table(Entry.at(name), cleanup)

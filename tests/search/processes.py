@@ -69,10 +69,11 @@ def answers(url):
 
 
 def tracked_runs(folder, uri=None):
-    """The study's run, its children by trial number, and all runs."""
+    """The study's run, its trials by number, and all runs."""
     client = MlflowClient(uri or f"sqlite:///{Path(folder).resolve() / 'mlflow.db'}")
     runs = client.search_runs([client.get_experiment_by_name("space").experiment_id])
     (parent,) = [run for run in runs if "mlflow.parentRunId" not in run.data.tags]
     children = [run for run in runs if run.data.tags.get("mlflow.parentRunId") == parent.info.run_id]
+    children = [run for run in children if run.data.tags["kind"] == "trial"]
     assert not [run for run in runs if run.info.status == "RUNNING"]
     return parent, sorted(children, key=lambda run: int(run.data.tags["trial"])), runs

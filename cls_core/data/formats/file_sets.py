@@ -10,7 +10,8 @@ from cls_core.data.formats.table import MAX_CELL_CHARACTERS, ReadOptions, Row, T
 from cls_core.runtime.decoding import encoding_of, open_text, remarks_on
 from cls_core.runtime.errors import InputError, listing
 
-_NUMBERED = re.compile(r"(\d+)-of-(\d+)|(?:part|shard|chunk|^train|^test|^dev|^val[a-z]*)[-_.]?(\d+)", re.IGNORECASE)
+_ONE_OF_MANY = re.compile(r"(?P<number>\d+)-of-(?P<total>\d{1,6})")
+_PART = re.compile(r"(?:part|shard|chunk|^train|^test|^dev|^val[a-z]*)[-_.]?(?P<number>\d+)", re.IGNORECASE)
 _LABEL_WORDS = {"label", "labels", "y", "tgt", "target", "targets", "tags"}
 _TEXT_WORDS = {"text", "texts", "x", "sentence", "sentences", "data", "src", "seq", "in", "input", "inputs", "txt"}
 _LINE_SUFFIXES = {"", ".txt", *(f".{word}" for word in _LABEL_WORDS | _TEXT_WORDS)}
@@ -20,23 +21,23 @@ _UNLABELLED_FOLDERS = ("unsup", "unlabeled", "unlabelled")
 
 def as_shards(files: Sequence[Entry]) -> list[Entry] | None:
     """In their order, if the files are the numbered parts of one table."""
-    found = [_NUMBERED.search(file.path.name) for file in files]
-    numbered = [(int(match[1] or match[3]), match, file) for match, file in zip(found, files, strict=True) if match]
-    kinds = {
-        (file.path.name[: match.start(match.lastindex or 0)].rstrip("0123456789-of"), file.plain_name.suffix)
-        for _, match, file in numbered
-    }
-    if len(numbered) < len(files) or len(kinds) != 1:
+    numbered, kinds = {}, set()
+    for file in files:
+        name = file.path.name
+        if not (found := _ONE_OF_MANY.search(name) or _PART.search(name)):
+            return None
+        numbered[int(found["number"])] = file
+        kinds.add((name[: found.start("number")], file.plain_name.suffix, found.groupdict().get("total")))
+    if len(kinds) != 1 or len(numbered) < len(files):
         return None
-    numbered.sort(key=lambda shard: shard[0])
-    first, total = min(numbered[0][0], 1), numbered[0][1][2]
-    is_whole = [shard[0] for shard in numbered] == list(range(first, first + int(total or len(files))))
+    ((_, _, total),), first = kinds, min(1, *numbered)
+    is_whole = sorted(numbered) == list(range(first, first + int(total or len(files))))
     if total and not is_whole:
         raise InputError(
             f"{files[0].parent.source} has {len(files)} of {int(total)} shards "
             f"({listing([file.path.name for file in files], 3)}). Copy the rest, or name one file in data.train."
         )
-    return [file for _, _, file in numbered] if is_whole else None
+    return [numbered[number] for number in sorted(numbered)] if is_whole else None
 
 
 def read_shards(shards: Sequence[Entry], read: Callable[[Entry], Table]) -> Table:

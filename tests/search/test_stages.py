@@ -1,0 +1,128 @@
+"""Screen, tune, choose and deliver together, on tiny encoders."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import cls_core
+from cls_core.runtime.errors import InputError
+from cls_core.tasks.catalogue import read_dataset
+from cls_core.train import train
+from tests.search.processes import tracked_runs
+from tests.tiny import command, write_texts
+from tune import pipeline
+from tune.planning import encoders
+from tune.search import search
+from tune.stages.agenda import Agenda, Stage
+from tune.study.record import Study
+from tune.study.runs import Kind, Run, State
+
+STUDY = Path("mlruns/studies/space")
+SPACE = {"model.name": "screen", "train.lr": {"low": 1e-3, "high": 1e-2}, "train.freeze": [0, 0.5]}
+
+
+@pytest.fixture(autouse=True)
+def _tiny_candidates(encoder, monkeypatch):
+    monkeypatch.setattr(encoders, "candidate_encoders", lambda _: [encoder(), "./missing", encoder("mpnet")])
+
+
+def without_dev(kind="single_label", sizes=(80, 1, 30)):
+    folder = write_texts(Path("data"), kind, sizes=sizes)
+    next(folder.glob("dev.*")).unlink()
+    return {"data.path": "data"}
+
+
+@pytest.mark.parametrize("kind", ["single_label", "pair", "multi_label", "regression", "chunks"])
+def test_the_shipped_search_delivers_a_refit_that_its_config_repeats(kind, encoder, without_ray, capsys):
+    chunks = {"data.truncation": "chunks", "data.max_len": 8} if kind == "chunks" else {}
+    without_dev("single_label" if chunks else kind)
+    overrides = {"model.name": encoder(), "train.precision": "fp32", "search.folds": 2, **chunks}
+    result = search("bert_cls.yaml", data="data", trials=3, name="space", overrides=overrides)
+    study, metrics = Study("space"), json.loads((result.model_dir / "metrics.json").read_text())
+    assert len(result.trials) == 3 and all(run.state is not State.FAILED for run in study.runs.values())
+    assert study.delivered().outcome.rows == len(read_dataset(result.best_config).known)
+    assert metrics["test"] == result.test and metrics["base_test"] == result.base_test and metrics["dev"]
+    again = train(STUDY / "best_config.yaml")
+    torch.testing.assert_close(
+        *(load_file(f / "model.safetensors") for f in (again.folder, result.model_dir)), atol=1e-2, rtol=1e-3
+    )
+    assert not (STUDY / ".cache").exists() and len(list(STUDY.glob("weights/*"))) == 1
+    assert "Estimate: about" in capsys.readouterr().err
+
+
+def test_each_screened_variant_is_a_row_in_mlflow_and_a_missing_encoder_is_named(write_space, in_process, capsys):
+    result = search(write_space(SPACE, without_dev(), confirm=True, folds=2), trials=2)
+    screens, runs = Study("space").of_kind(Kind.SCREEN), tracked_runs(".")[2]
+    scores = sorted(run.data.metrics["smooth"] for run in runs if run.data.tags["kind"] == "variant")
+    assert len(screens) == 2 and scores == sorted(v.smooth for run in screens for v in run.outcome.variants)
+    assert "Skipped ./missing" in capsys.readouterr().err
+    assert "ms a text" in result.summary and "ms a text" in (STUDY / "report.html").read_text()
+    assert list(result.frame()["trial"]) == [0, 1]
+
+
+def test_a_dev_file_that_the_user_gave_stays_out(write_space, without_ray):
+    result = search(write_space(SPACE, confirm=True), trials=3)
+    assert not result.best_config.data.fold_dev and {run.outcome.rows for run in Study("space").runs.values()} == {48}
+
+
+def test_start_points_come_first_on_the_screens_best(write_space, without_ray):
+    starts = [{"train.lr": 0.002, "train.freeze": 0.5}]
+    first = search(write_space(SPACE, start=starts), trials=2).trials[1]
+    assert first.point == {"model.name": Study("space").ranked(Kind.SCREEN)[0].point["model.name"], **starts[0]}
+    with pytest.raises(InputError, match="search.start has train.epochs, which is not searched"):
+        search(write_space(SPACE, start=[{"train.epochs": 3}]), name="other")
+
+
+def test_a_space_without_the_marker_is_searched_as_written(write_space, without_ray):
+    search(write_space(), trials=2)
+    assert without_ray.started == ["trial 0", "trial 1"]
+
+
+@pytest.mark.parametrize("kind", [Kind.SCREEN, Kind.FROZEN, Kind.TRIAL, Kind.CONFIRM, Kind.FINAL])
+def test_every_stage_resumes_with_a_model_on_offer_and_repeats_nothing(write_space, without_ray, kind):
+    def interrupt(run):
+        if run.kind is kind and len(without_ray.started) > 1:
+            raise KeyboardInterrupt
+
+    without_ray.at_once, without_ray.before_step = 1, interrupt
+    with pytest.raises(KeyboardInterrupt):
+        search(write_space(SPACE, without_dev(), confirm=True, folds=3), trials=3)
+    done = {run.name for run in Study("space").runs.values() if run.outcome}
+    assert cls_core.load(STUDY / "model").predict(["apple"]) and Study("space").conclusion() is None
+    without_ray.before_step, without_ray.started = lambda run: None, []
+    resumed = search("space.yaml", trials=3)
+    assert not done & set(without_ray.started)
+    whole = search("space.yaml", trials=3, name="whole")
+    assert (resumed.verdict, resumed.test) == (whole.verdict, whole.test)
+
+
+def test_with_time_for_one_screen_its_model_is_delivered_and_more_time_goes_on(write_space, without_ray):
+    without_ray.at_once = 1
+    result = search(write_space(SPACE, without_dev(), time_budget=1e-3), trials=2)
+    assert len(without_ray.started) == 1 and result.winner.kind is Kind.SCREEN and "gain is unknown" in result.verdict
+    assert train(STUDY / "best_config.yaml").metrics["test"] == pytest.approx(result.test, abs=1e-3)
+    longer = search("space.yaml", trials=2, overrides={"search.time_budget": "10m"})
+    assert len(longer.trials) == 2 and longer.base_test
+
+
+def test_auto_trials_stop_where_the_usual_time_is_used(write_space, without_ray, monkeypatch):
+    monkeypatch.setattr(Agenda, "seconds", property(lambda self: 30.0 * len(without_ray.started)))
+    result = search(write_space(trials="auto"))
+    assert 3 <= len(result.trials) < 12 and "time budget" not in result.summary
+    assert len(search("space.yaml", trials=14).trials) == 14
+
+
+def test_a_stage_is_added_by_listing_it(write_space, without_ray, monkeypatch):
+    class OneMoreSeed(Stage):
+        kinds = (Kind.CONFIRM,)
+
+        def next_run(self, settled):
+            run = Run(Kind.CONFIRM, "extra", self.study.space.base, {"train.seed": 5}, repeats="trial 0")
+            return run if settled and run.name not in self.study.runs else None
+
+    monkeypatch.setattr(pipeline, "STAGES", (*pipeline.STAGES, OneMoreSeed))
+    assert command("tune.search", "--space", write_space(), "--trials", 2) == 0
+    assert without_ray.started[-1] == "extra" and Study("space").runs["extra"].score is not None
