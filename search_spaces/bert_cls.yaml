@@ -12,8 +12,8 @@ space:
   train.contrastive: [0.0, 0.5]
   train.head_lr: {low: 3e-4, high: 1e-2, log: true}
   model.head: [kernel, linear]
-  model.pool_layers: [top, [-1]]
-  model.pooling: [mean, attention, cls]
+  model.pooling: [mean, max, cls]
+  model.pool_layers: {choices: [top, [-1]], when: {model.pooling: [mean, max]}}
   model.dropout: {low: 0.0, high: 0.3}
   data.max_len: [64, 128, 256]
   data.label_names: [false, true]

@@ -98,7 +98,10 @@ def _screen_length(
 
     has_names = len(setup.rows) > len(sample.train)
     with_names = has_names and pinned.get("data.label_names", True)
-    results = {(p, layers): scored(p, layers, with_names) for p in choices["model.pooling"] for layers in layer_sets}
+    # An encoder that was trained to pool its first token does so in its last layer only.
+    pairs = [(pooling, layers) for pooling in choices["model.pooling"] for layers in layer_sets]
+    pairs = [(pooling, layers) for pooling, layers in pairs if pooling != "cls" or len(layers) == 1] or pairs
+    results = {pair: scored(*pair, with_names) for pair in pairs}
     best = max(results, key=lambda choice: results[choice][0].smooth)
     tries_without = with_names and "data.label_names" not in pinned
     return [*results.values(), *([scored(*best, with_names=False)] if tries_without else [])]

@@ -28,11 +28,6 @@ class Head(nn.Linear):
             return super().forward(self.dropout(input.float() - self.centre))
 
 
-def unit_parts(features: Tensor, parts: int) -> Tensor:
-    """Each pooled layer's vector at length 1, so that all count alike."""
-    return functional.normalize(features.float().unflatten(1, (parts, -1)), dim=-1).flatten(1)
-
-
 def kernel(directions: Tensor, anchors: Tensor) -> Tensor:
     """1 for equal unit vectors, falling with the angle between them."""
     return (KERNEL_SHARPNESS * (directions @ anchors.T - 1)).exp()
@@ -42,20 +37,27 @@ class KernelHead(nn.Module):
     """A weighted sum of the likenesses to the training rows, whose features it keeps as `anchors`."""
 
     centre: Tensor
+    scale: Tensor
     anchors: Tensor
     weight: Tensor
     bias: Tensor
 
-    def __init__(self, parts: int, centre: Tensor | None = None) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.parts = parts
-        for name in ("anchors", "weight", "bias"):
+        for name in ("centre", "scale", "anchors", "weight", "bias"):
             self.register_buffer(name, torch.empty(0))
-        self.register_buffer("centre", torch.empty(0) if centre is None else centre)
         self.register_load_state_dict_pre_hook(_take_stored_shapes)
 
+    @classmethod
+    def around(cls, features: Tensor, parts: int) -> "KernelHead":
+        """Without anchors yet. Each of the `parts` that lie side by side gets a mean length of 1, to count alike."""
+        head, lengths = cls(), features.unflatten(1, (parts, -1)).norm(dim=-1).mean(dim=0)
+        head.centre = features.mean(dim=0)
+        head.scale = (1 / lengths.clamp(min=1e-12)).repeat_interleave(features.shape[1] // parts)
+        return head
+
     def directions(self, features: Tensor) -> Tensor:
-        return functional.normalize(unit_parts(features, self.parts) - self.centre, dim=-1)
+        return functional.normalize((features.float() - self.centre) * self.scale, dim=-1)
 
     def forward(self, input: Tensor) -> Tensor:
         with torch.autocast(input.device.type, enabled=False):

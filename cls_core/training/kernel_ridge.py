@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cls_core.data.dataset import Split
 from cls_core.data.splitting import leave_out_blocks, sample_rows
-from cls_core.tasks.heads import KernelHead, kernel, unit_parts
+from cls_core.tasks.heads import KernelHead, kernel
 from cls_core.training.inference import BLOCK_ROWS
 from cls_core.training.loss import Loss
 
@@ -42,17 +42,13 @@ def _aims(split: Split, rows: np.ndarray, loss: Loss) -> tuple[Tensor, Tensor]:
     return loss.problem.ideal_logits(dense).double(), weights.double().clamp(min=1e-6).sqrt()[:, None]
 
 
-def _centred_head(features: Tensor, parts: int) -> KernelHead:
-    return KernelHead(parts, unit_parts(features, parts).mean(dim=0))
-
-
 def leave_out(features: Tensor, parts: int, split: Split, scored: int, loss: Loss) -> LeftOut:
     """Only the first `scored` rows are predicted; those after them are class names.
 
     With A the inverse of the ridged kernel matrix, the residuals of a block B of rows under the fit to all other
     rows are inv(A[B, B]) (A y)[B]. One eigendecomposition gives A for every ridge.
     """
-    directions = _centred_head(features, parts).directions(features)
+    directions = KernelHead.around(features, parts).directions(features)
     aims, roots = _aims(split, np.arange(len(split)), loss)
     mean = (aims * roots**2).sum(dim=0) / (roots**2).sum()
     values, vectors = torch.linalg.eigh(roots * kernel(directions, directions).double() * roots.T)
@@ -81,7 +77,7 @@ def fit_kernel_head(
     is_exact = len(split) <= _MAX_EXACT_ROWS
     anchor_rows = np.arange(len(split)) if is_exact else sample_rows(split, loss.problem, _SAMPLED_ANCHORS)
     features = features_of(anchor_rows)
-    head = _centred_head(features, parts)
+    head = KernelHead.around(features, parts)
     head.anchors = head.directions(features)
     aims, roots = _aims(split, anchor_rows, loss)
     mean = (aims * roots**2).sum(dim=0) / (roots**2).sum()

@@ -21,6 +21,7 @@ from cls_core.models.encoders import candidate_encoders
 from cls_core.models.screening import FROZEN, screen_encoder, screen_sample
 from cls_core.scoring.regression import Regression
 from cls_core.tasks.catalogue import read_dataset
+from cls_core.tasks.heads import KernelHead
 from cls_core.tasks.text.model import TextClassifier
 from cls_core.train import train
 from cls_core.training import frozen, kernel_ridge
@@ -40,7 +41,7 @@ def random_rows(random, count, times=None):
 
 def reference_fit(features, split, ridge, seen, scored):
     """scikit-learn's kernel ridge. Between unit vectors, exp(1.5 (cos - 1)) is its RBF kernel with gamma 0.75."""
-    directions = kernel_ridge._centred_head(features, 2).directions(features).double().numpy()
+    directions = KernelHead.around(features, 2).directions(features).double().numpy()
     weights = split.weights / split.weights.mean()
     mean = np.average(split.targets, weights=weights)
     model = KernelRidge(ridge, kernel="rbf", gamma=0.75).fit(
@@ -123,7 +124,7 @@ def test_the_screen_scores_every_variant_in_one_pass_for_each_length(text_run, e
         TextClassifier, "token_states", lambda *a: passes.append(len(a[1]["token_index"])) or token_states(*a)
     )
     variants = screen_encoder(config, sample, {}, cache, lambda: None)
-    assert len(variants) == 2 * (2 * 3 + 1) and sum(passes) == 2 * (78 + 3)
+    assert len(variants) == 2 * (3 + 1 + 1) and sum(passes) == 2 * (78 + 3)
     assert variants[0].smooth == max(variant.smooth for variant in variants)
     assert variants[0].settings["data.max_len"] == 16
 

@@ -81,7 +81,8 @@ def test_naming_a_training_file_replaces_all_of_the_configs_data(texts):
 
 @pytest.mark.parametrize("columns", [["subject", "body"], ["subject", "body", "note"]])
 def test_a_row_counts_if_any_text_column_is_filled(text_run, columns):
-    rows = "".join(f"{'' if n % 3 else 'new'},{['apple', 'saw'][n % 2]}{' old' * (n // 6)}{['', ' red', ' big'][n % 3]},,{'ab'[n % 2]}\n" for n in range(30))
+    bodies = [["apple", "saw"][n % 2] + " old" * (n // 2) for n in range(30)]
+    rows = "".join(f"{'' if n % 3 else 'new'},{body},,{'ab'[n % 2]}\n" for n, body in enumerate(bodies))
     Path("rows.csv").write_text(f"subject,body,note,label\n{rows},,,a\n")
     trained = train(data="rows.csv", overrides={**text_run, "data.text": columns})
     data = read_dataset(trained.config)

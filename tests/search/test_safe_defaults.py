@@ -118,18 +118,11 @@ def files_of(folder):
 
 
 def test_a_working_folder_can_be_copied_and_moved(write_space, in_process, monkeypatch, tmp_path):
-    """It also holds what needs a real MLflow store, since making one takes seconds."""
     first, copy, moved = (tmp_path / name for name in ("first", "copy", "moved"))
     write_texts(first / "data")
     monkeypatch.chdir(first)
     write_space({"train.head_lr": {"low": 0.01, "high": 0.05}}, {**UNTRAINED, "data.path": "data"})
     search("space.yaml", trials=1)
-
-    local = (STUDY / "report.html").read_text()
-    (sent,) = [path.read_text() for path in Path("mlruns").glob("*/*/artifacts/report.html")]
-    texts = [line.partition(",")[0] for line in Path("data/dev.csv").read_text().splitlines()[1:]]
-    assert any(text in local for text in texts) and not any(text in sent for text in texts)
-
     before = files_of(first)
     monkeypatch.chdir(shutil.copytree(first, copy))
     assert search("space.yaml", trials=2).winner.number == 1
@@ -143,6 +136,18 @@ def test_a_working_folder_can_be_copied_and_moved(write_space, in_process, monke
     model = client.get_logged_model(search("space.yaml", trials=2).model_uri.removeprefix("models:/"))
     assert (Path(model.artifact_location) / "MLmodel").is_file() and Path(model.artifact_location).is_relative_to(moved)
 
-    client.delete_experiment(model.experiment_id)
-    search("space.yaml", trials=1, name="later")
-    assert client.get_experiment(model.experiment_id).lifecycle_stage == "deleted"
+
+def test_the_report_that_mlflow_gets_quotes_no_text(write_space, in_process, texts):
+    search(write_space(base=UNTRAINED), trials=1)
+    (sent,) = [path.read_text() for path in Path("mlruns").glob("*/*/artifacts/report.html")]
+    local, rows = (STUDY / "report.html").read_text(), (texts() / "dev.csv").read_text().splitlines()[1:]
+    quoted = [text for text in (row.partition(",")[0] for row in rows) if text in local]
+    assert quoted and "Leaderboard" in sent and not any(text in sent for text in quoted)
+
+
+def test_a_deleted_experiment_stays_deleted(write_space, in_process):
+    search(write_space(), trials=1)
+    client = MlflowClient(f"sqlite:///{Path('mlflow.db').resolve()}")
+    client.delete_experiment(client.get_experiment_by_name("space").experiment_id)
+    assert search("space.yaml", trials=1, name="later").model_uri
+    assert client.get_experiment_by_name("space").lifecycle_stage == "deleted"

@@ -4,6 +4,8 @@ import os
 import sqlite3
 from contextlib import closing, suppress
 from pathlib import Path
+from urllib.parse import urlparse
+from urllib.request import url2pathname
 
 from filelock import FileLock
 
@@ -27,6 +29,12 @@ def own_store() -> Path | None:
     """The working folder's store, if it is the one in use."""
     uri, path = tracking_uri(), Path(_FILE).resolve()
     return path if uri.startswith(_SQLITE) and Path(uri.removeprefix(_SQLITE)).resolve() == path else None
+
+
+def local_folder(location: str) -> Path | None:
+    """Where an artifact location lies on this machine, if it does."""
+    parts = urlparse(location)
+    return None if parts.scheme not in ("", "file") else Path(url2pathname(parts.path) if parts.scheme else location)
 
 
 def _follow(path: Path) -> None:

@@ -6,14 +6,13 @@ import warnings
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlparse
-from urllib.request import url2pathname
 
 import cls_core
 from cls_core.runtime.files import PARTIAL_SUFFIX, link_or_copy
 from cls_core.tasks.saved_model import WEIGHTS, Description, read_description
 from tune.study.record import Study
 from tune.study.runs import Kind, Run
+from tune.tracking.local_store import local_folder
 from tune.tracking.tracked_runs import PARENT
 from tune.tracking.tracker import Tracker
 
@@ -65,19 +64,12 @@ def _build(folder: Path, scratch: Path, run_id: str, model_id: str) -> Path:
     return scratch / "built"
 
 
-def _local_folder(model: Any) -> Path | None:
-    location = urlparse(model.artifact_location)
-    if location.scheme not in ("", "file"):
-        return None
-    return Path(url2pathname(location.path) if location.scheme else model.artifact_location)
-
-
 def _log(study: Study, tracker: Tracker, tags: dict[str, str]) -> Any:
     from mlflow.entities import LoggedModelOutput
 
     client, run_id, folder = tracker.client, tracker.run_id(PARENT), study.folder / "model"
     model = client.create_logged_model(tracker.experiment_id, "model", source_run_id=run_id, tags=tags)
-    local = _local_folder(model)
+    local = local_folder(model.artifact_location)
     with tempfile.TemporaryDirectory(dir=study.folder, prefix=".", suffix=PARTIAL_SUFFIX) as scratch:
         built = _build(folder, Path(scratch), run_id, model.model_id)
         if local is None:
@@ -118,7 +110,7 @@ def log_winner(study: Study, tracker: Tracker) -> str | None:
         # A registered model may be in use, so it stays.
         if not versions_of(model):
             client.delete_logged_model(model.model_id)
-            if (local := _local_folder(model)) and local.is_relative_to(Path.cwd()):
+            if (local := local_folder(model.artifact_location)) and local.is_relative_to(Path.cwd()):
                 shutil.rmtree(local, ignore_errors=True)
     if not name:
         return current.model_uri

@@ -10,8 +10,8 @@ from typing import Any
 from urllib.parse import unquote
 
 from cls_core.runtime.errors import first_line
-from cls_core.runtime.files import digest
-from tune.tracking.local_store import own_store, prepare_own_store, tracking_uri
+from cls_core.runtime.files import digest, write_file
+from tune.tracking.local_store import local_folder, own_store, prepare_own_store, tracking_uri
 from tune.tracking.tracked_runs import TrackedRun
 
 _RETRY_SECONDS = 2
@@ -152,7 +152,11 @@ class Tracker:
         )
         sent.update(metrics)
         for name, text in run.artifacts.items():
-            client.log_text(run_id, text, name)
+            # MLflow's client remembers a run's folder by its id, which a copied working folder shares.
+            if self._own_store and (folder := local_folder(client.get_run(run_id).info.artifact_uri)):
+                write_file(folder / name, text.encode())
+            else:
+                client.log_text(run_id, text, name)
         if run.status == "RUNNING":
             client.update_run(run_id, "RUNNING")
         else:

@@ -58,7 +58,7 @@ class TextClassifier(Network):
         chunk_pooling = settings.chunk_pooling if config.data.truncation == "chunks" else "mean"
         self.chunk_pooling = make_pooling(chunk_pooling, hidden_size, self.feature_parts)
         if empty and config.has_kernel_head:
-            self.head = KernelHead(self.feature_parts)
+            self.head = KernelHead()
         else:
             self.head = Head(hidden_size * self.feature_parts, outputs, settings.dropout)
 
