@@ -10,7 +10,7 @@ from cls_core.runtime.errors import InputError, WorkFailed
 if TYPE_CHECKING:
     from cls_core.models.predictor import Predictor
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["InputError", "WorkFailed", "load"]
 
 
