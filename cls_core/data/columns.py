@@ -137,7 +137,8 @@ class _Profile:
         return self.is_words(index) and self.repeats(index) and self.distinct(index) > 1
 
     def is_flags(self, index: int) -> bool:
-        return all(flag(value) is not None for value in self.values[index])
+        """Mostly so: a column with one stray value must not be passed over, but have that value named."""
+        return sum(flag(value) is not None for value in self.values[index]) >= 0.8 * len(self.values[index])
 
     def length(self, index: int) -> float:
         return sum(len(str(value)) for value in self.values[index]) / max(self.rows, 1)

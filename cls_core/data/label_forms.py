@@ -21,7 +21,12 @@ _DOTTED = re.compile(r"(\d+)\.(\d+)")
 
 def flag(cell: Any) -> bool | None:
     """None for what is not a yes or a no."""
-    return None if isinstance(cell, list | dict) else _FLAG_WORDS.get(label_key(cell).lower())
+    if isinstance(cell, list | dict):
+        return None
+    key = label_key(cell).lower()
+    if ("." in key or "e" in key) and is_number(key):
+        return {0.0: False, 1.0: True}.get(float(key.replace(",", ".")))  # as NumPy writes it: 1.000e+00
+    return _FLAG_WORDS.get(key)
 
 
 def _vector(cell: Any) -> list[bool] | None:

@@ -1,6 +1,7 @@
 """From the training cells to the problem: marks for no label, slips of spelling, and the names in class.txt."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -76,7 +77,8 @@ def _slips(counts: Counter[str], by_case: bool) -> dict[str, str]:
     by_form: dict[str, str] = {}
     by_remainder: dict[str, str] = {}
     for key, count in counts.most_common():
-        form = re.sub(r"(?<=[^\W\d])[\s_-]+(?=[^\W\d])", " ", key.casefold() if by_case else key)
+        form = unicodedata.normalize("NFKC", key.casefold() if by_case else key)
+        form = re.sub(r"(?<=[^\W\d])[\s_-]+(?=[^\W\d])", " ", form).rstrip(".,;") or form
         remainders = [form, *_one_letter_less(form)] if len(form) >= _SHORTEST_WITH_SLIPS - 1 else []
         near = (by_remainder[remainder] for remainder in remainders if remainder in by_remainder)
         if meant := by_form.get(form) or next((k for k in near if counts[k] >= _SLIP_RATIO * count), None):

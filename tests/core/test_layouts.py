@@ -228,6 +228,8 @@ QUESTIONS = [
     ),
     (table(lambda c: f"Web form,{c}", header="story,title,label"), "data.text=story", {"text": "story"}, CLASSES),
     ("label,text,,\n" + lines(lambda text, label: f"{label},{text},"), "line 3.*without a name", None, None),
+    (table() + "One more,birds.\n", "'birds.'.*data.similar_labels", {"similar_labels": "merge"}, CLASSES),
+    (table(lambda c: f"{int(c == 'fruit')},1", header="text,a,b") + "Odd,n/a,0\n", "line 26.*found 'n/a'", None, None),
     (table() + "label,text\n", "line 26 is a second header", None, None),
 ]
 

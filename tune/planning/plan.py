@@ -16,10 +16,8 @@ from cls_core.runtime.files import digest
 from cls_core.tasks.catalogue import task_for
 from cls_core.tasks.interface import Cost
 from tune.planning.resources import Node, Placement
-from tune.study.definition import Definition
+from tune.study.definition import Defined, Definition
 from tune.study.runs import short_name
-from tune.study.settings import SearchSettings
-from tune.study.space import Space
 
 _FOLDS, _MOST_ROWS_FOR_FOLDS = 5, 5000
 # `trials: auto` allows this many seconds for each square root of the data's size in characters, within limits.
@@ -37,7 +35,7 @@ def data_key(config: RunConfig) -> str:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Plan(Defined):
     """Everything that the stages need and that does not change while a search runs."""
 
     name: str
@@ -52,14 +50,6 @@ class Plan:
     downloaded_bytes: int = 0
     # Whether the space leaves its encoders to the screen, with `model.name: screen`.
     screen_picks_encoder: bool = False
-
-    @property
-    def space(self) -> Space:
-        return self.definition.space
-
-    @property
-    def settings(self) -> SearchSettings:
-        return self.definition.settings
 
     def dataset(self, config: RunConfig | None = None) -> Dataset:
         """By default base's. All have the same dev targets."""
@@ -112,7 +102,7 @@ class Plan:
         return self.settings.time_budget or (self.usual_seconds if self.settings.trials == "auto" else None)
 
     def _stages(self) -> list[str]:
-        settings, encoders, metric = self.settings, self.definition.encoders, self.space.base.train.metric
+        settings, encoders, metric = self.settings, self.definition.encoders, self.metric
         lines = [f"Screen: {', '.join(map(short_name, encoders))}, frozen, by leave-one-out."] if encoders else []
         lines += [f"  {note}" for note in self.notes]
         if not self.space.dimensions:

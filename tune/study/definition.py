@@ -32,3 +32,21 @@ class Definition:
     @cached_property
     def space(self) -> Space:
         return Space(parse_config(self.base), self.dimensions)
+
+
+class Defined:
+    """Short names for the parts of a `definition` that are used most."""
+
+    definition: Definition
+
+    @property
+    def space(self) -> Space:
+        return self.definition.space
+
+    @property
+    def settings(self) -> SearchSettings:
+        return self.definition.settings
+
+    @property
+    def metric(self) -> str:
+        return str(self.space.base.train.metric)

@@ -19,11 +19,9 @@ from cls_core.config.schema import RunConfig
 from cls_core.runtime.errors import InputError, first_line, listing, suggestion
 from cls_core.runtime.files import PARTIAL_SUFFIX, digest, replacing
 from tune.study.compatibility import differences
-from tune.study.definition import Definition
+from tune.study.definition import Defined, Definition
 from tune.study.migrations import CURRENT_BASIS, up_to_date
 from tune.study.runs import BASE, Choice, Conclusion, Kind, Run, State
-from tune.study.settings import SearchSettings
-from tune.study.space import Space
 from tune.study.store import DATABASE, Records, read_records, write_records
 
 STUDIES = Path("mlruns") / "studies"
@@ -80,7 +78,7 @@ def study_lock(name: str) -> Iterator[None]:
         yield
 
 
-class Study:
+class Study(Defined):
     """Reading one changes nothing on disk. To write, hold its lock and use `open_for`."""
 
     def __init__(self, name: str) -> None:
@@ -173,18 +171,6 @@ class Study:
     def conclude(self, conclusion: Conclusion) -> None:
         write_records(self.folder / DATABASE, {"choice": _stored(conclusion.choice), "conclusion": _stored(conclusion)})
         self._choice, self._conclusion = conclusion.choice, conclusion
-
-    @property
-    def space(self) -> Space:
-        return self.definition.space
-
-    @property
-    def settings(self) -> SearchSettings:
-        return self.definition.settings
-
-    @property
-    def metric(self) -> str:
-        return str(self.space.base.train.metric)
 
     def of_kind(self, *kinds: Kind) -> list[Run]:
         return [run for run in self.runs.values() if run.kind in kinds]

@@ -7,7 +7,7 @@ from typing import Any
 
 from cls_core.config.yaml_text import parse_yaml
 from cls_core.data.formats.archives import Entry
-from cls_core.data.formats.table import ReadOptions, Table
+from cls_core.data.formats.table import ReadOptions, Table, column_key
 from cls_core.runtime.decoding import open_text
 from cls_core.runtime.errors import InputError
 
@@ -35,7 +35,7 @@ def _answers(annotation: Record) -> dict[str, Any]:
         if isinstance(value.get("choices"), list):
             answer = tuple(sorted(map(str, value["choices"])))
         if isinstance(answer, tuple | int | float):
-            found[str(result.get("from_name"))] = answer
+            found[column_key(result.get("from_name"))] = answer
     return found
 
 
@@ -65,7 +65,10 @@ def _label_studio(sample: Sequence[Record]) -> Converter | None:
 
 
 def _prodigy(sample: Sequence[Record]) -> Converter | None:
-    if not all(record.get("answer") in ("accept", "reject", "ignore") for record in sample):
+    def answer(record: Record) -> str:
+        return column_key(record.get("answer"))
+
+    if 2 * sum(answer(record) in ("accept", "reject", "ignore") for record in sample) <= len(sample):
         return None
     if not any(record.keys() & {"label", "accept"} for record in sample):
         return None
@@ -74,8 +77,8 @@ def _prodigy(sample: Sequence[Record]) -> Converter | None:
 
     def convert(record: Record) -> Record:
         label = _flags(record["accept"]) if "accept" in record else record.get("label")
-        if record.get("answer") != "accept":
-            label = f"not {label}" if is_binary and record.get("answer") == "reject" else None
+        if answer(record) != "accept":
+            label = f"not {label}" if is_binary and answer(record) == "reject" else None
         return {**{k: v for k, v in record.items() if k not in ("accept", "answer", "options")}, "label": label}
 
     return convert

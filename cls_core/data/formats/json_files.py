@@ -56,6 +56,7 @@ def _values(text: TextIO, source: str) -> Iterator[tuple[int, Any]]:
             # The first value may be the whole table. An error well before the end of the text is not for want of more.
             is_too_long = len(rest) > _MAX_RECORD_CHARACTERS and (count or open_brackets)
             if at_end or is_too_long or (error.pos < len(buffer) - 16 and "Unterminated" not in error.msg):
+                line += buffer.count("\n", position, min(error.pos, len(buffer.rstrip())))
                 raise InputError(
                     f"{source}, line {line}: not valid JSON ({error.msg}). Mend or remove that record."
                 ) from None

@@ -46,6 +46,7 @@ def _fasttext(line: str) -> tuple[str, Any]:
 
 def _at_mark(mark: str, label_first: bool) -> Splitter:
     def split(line: str) -> tuple[str, Any] | None:
+        line = line.replace("\xa0", " ")
         before, found, after = line.partition(mark) if label_first else line.rpartition(mark)
         label, text = (before, after) if label_first else (after, before)
         fits = found and len(label) <= _MAX_LABEL_CHARACTERS and len(label.split()) <= _MAX_LABEL_WORDS

@@ -1,6 +1,7 @@
 """A table whose rows are read one at a time, whatever the file's format."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, islice
@@ -17,7 +18,7 @@ Row = tuple[int, Sequence[Any]]
 
 def column_key(name: object) -> str:
     """Column names match whatever their case and spacing."""
-    return re.sub(r"[\s_-]+", "_", str(name).strip().casefold())
+    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", str(name)).strip().casefold().rstrip("."))
 
 
 @dataclass(frozen=True)
