@@ -12,8 +12,8 @@ from scipy.stats import norm
 
 from benchmarks.harness import Figure, report
 from cls_core.scoring.problem import Outcomes
+from cls_core.scoring.uncertainty import Difference
 from tune.stages.contest import Contest
-from tune.stages.uncertainty import Difference
 from tune.study.runs import Evidence, Gain
 
 _CONFIG_SPREAD, _RUN_SPREAD, _SEED_SPREAD = 0.4, 0.3, 0.03
@@ -82,7 +82,7 @@ def _study(random: np.random.Generator, evidence: str, advantage: float) -> Gain
         return contest.gain(standing.leader, standing.rounds_done)
     test = fresh_rows(_TEST_ROWS)
     sides = [[simulated_run(random, skills[name], test[name], _SEED_SPREAD)] for name in (standing.leader, "0")]
-    return Difference(*sides, np.ones(_TEST_ROWS), accuracy).as_gain(Evidence.TEST)
+    return Gain.of(Difference(*sides, np.ones(_TEST_ROWS), accuracy), Evidence.TEST)
 
 
 def false_gain_rate(evidence: str, studies: int, advantage: float = 0.0) -> float:

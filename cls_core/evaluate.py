@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING
 
 from cls_core import load
 from cls_core.runtime.cli import add_inference_options, run_command, say
+from cls_core.runtime.errors import InputError
 from cls_core.runtime.terminal import format_metrics, format_table, show
 
 if TYPE_CHECKING:
+    from cls_core.models.comparing import Comparison
     from cls_core.models.predictor import Scores
 
 _MAX_MATRIX_CLASSES = 30
@@ -35,6 +37,10 @@ def _confusion_section(scores: Scores) -> str:
 
 def format_scores(scores: Scores) -> str:
     sections = [f"{scores.rows:,} rows: {format_metrics(scores.metrics)}"]
+    if scores.accepted:
+        precision = scores.accepted["precision"]
+        right = "" if precision is None else f", with a precision of {precision:.4f}"
+        sections[0] += f"\nAccepted: {scores.accepted['coverage']:.1%} of the rows{right}"
     if scores.per_class:
         rows = [
             [row["label"], *(f"{row[name]:.4f}" for name in ("precision", "recall", "f1")), row["support"]]
@@ -46,17 +52,37 @@ def format_scores(scores: Scores) -> str:
     return "\n\n".join(sections)
 
 
-def _main(arguments: argparse.Namespace) -> None:
-    model = load(arguments.model_dir, device=arguments.device, precision=arguments.precision)
-    scores = model.evaluate(
-        arguments.file,
-        text_columns=arguments.text_column or (),
-        label_column=arguments.label_column,
-        encoding=arguments.encoding,
+def format_comparison(found: Comparison, other: str) -> str:
+    low, high = found.interval
+    line = (
+        f"Against {other}: {found.metric} {found.score:.4f} and {found.other_score:.4f}. The gain is {found.gain:+.4f} "
+        f"(95% interval {low:+.4f} to {high:+.4f}): {'a tie' if found.verdict == 'tie' else found.verdict}."
     )
+    rows = [
+        [m["label"], f"{m['f1']:.4f}", f"{m['other_f1']:.4f}", m["support"]] for m in found.moved[:_CONFUSIONS_SHOWN]
+    ]
+    moved = f"\nThe classes that moved:\n{format_table(['label', 'f1', 'other f1', 'support'], rows)}" if rows else ""
+    return line + moved
+
+
+def _main(arguments: argparse.Namespace) -> None:
+    runtime = {"device": arguments.device, "precision": arguments.precision}
+    model, other = load(arguments.model_dir, **runtime), arguments.against and load(arguments.against, **runtime)
+    reading = {"text_columns": arguments.text_column or (), "label_column": arguments.label_column}
+    reading["encoding"] = arguments.encoding
+    if other and arguments.file == "-":
+        raise InputError("--against reads the rows for each model, so it needs a file and not standard input.")
+    scores = model.evaluate(arguments.file, min_precision=arguments.min_precision, **reading)
     for note in scores.notes:
         say(note)
-    print(json.dumps(asdict(scores), ensure_ascii=False) if arguments.json else format_scores(scores))
+    found, sections = {k: v for k, v in asdict(scores).items() if v is not None}, [format_scores(scores)]
+    if other:
+        from cls_core.models.comparing import compare
+
+        comparison = compare(model, other, arguments.file, **reading)
+        found["against"] = asdict(comparison)
+        sections.append(format_comparison(comparison, arguments.against))
+    print(json.dumps(found, ensure_ascii=False) if arguments.json else "\n\n".join(sections))
 
 
 if __name__ == "__main__":
@@ -65,5 +91,6 @@ if __name__ == "__main__":
     parser.add_argument("file", metavar="FILE", help="a labelled file, or a graph folder")
     parser.add_argument("--json", action="store_true", help="print one JSON object instead of tables")
     parser.add_argument("--label-column", metavar="NAME", help="if it is not named as in training")
+    parser.add_argument("--against", metavar="OTHER_MODEL", help="also give the paired difference to this model")
     add_inference_options(parser)
     run_command(parser, _main)

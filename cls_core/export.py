@@ -1,6 +1,8 @@
-"""Write a model in the ONNX format: `python -m cls_core.export`, or the function `export_onnx`."""
+"""Write a model for other runtimes: `python -m cls_core.export`, or the functions `export_onnx` and `export_hf`."""
 
 import argparse
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -9,26 +11,68 @@ from cls_core.runtime.errors import InputError
 from cls_core.runtime.files import replacing
 
 
-def export_onnx(model_dir: str | Path, out: str | Path) -> Path:
-    """Write `model.onnx`, `tokenizer.json` and `labels.json` to a new or empty folder."""
-    out = Path(out)
-    if not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
-        raise InputError('ONNX export needs the `onnx` extra. In the clone, run: pip install ".[onnx]"')
+@contextmanager
+def _new_folder(out: Path, option: str) -> Iterator[Path]:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise InputError(f"{out} already holds something. Choose another --onnx folder; nothing was changed.")
-
-    from cls_core.models.onnx_export import write_onnx
-
+        raise InputError(f"{out} already holds something. Choose another {option} folder; nothing was changed.")
     with replacing(out.resolve()) as draft:
         draft.mkdir()
-        write_onnx(Path(model_dir), draft)
-    return out
+        yield draft
+
+
+def export_onnx(
+    model_dir: str | Path,
+    out: str | Path,
+    *,
+    int8: bool = False,
+    data: str | Path | None = None,
+    min_precision: float | None = None,
+) -> Path:
+    """Write `model.onnx`, `tokenizer.json` and `labels.json` to a new or empty folder.
+
+    With `int8` it prints what that changed on held-out rows: those of `data`, or the model's own.
+    With `min_precision` the graph has a second output, `accepted`.
+    """
+    if not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
+        raise InputError('ONNX export needs the `onnx` extra. In the clone, run: pip install ".[onnx]"')
+    with _new_folder(Path(out), "--onnx") as draft:
+        from cls_core.models.onnx_export import Exportable, write_onnx
+        from cls_core.models.quantising import check_rows, quantise
+
+        model = Exportable(Path(model_dir))
+        rows = check_rows(model, data) if int8 else None
+        write_onnx(model, draft, min_precision)
+        if rows:
+            print(quantise(model, draft, rows).describe())
+    return Path(out)
+
+
+def export_hf(model_dir: str | Path, out: str | Path) -> Path:
+    """Write a folder that `SentenceTransformer` and `AutoModel` load, with a model card."""
+    with _new_folder(Path(out), "--hf") as draft:
+        from cls_core.models.hf_export import write_hf
+
+        write_hf(Path(model_dir), draft)
+    return Path(out)
+
+
+def _main(arguments: argparse.Namespace) -> None:
+    options = {name: getattr(arguments, name) for name in ("int8", "data", "min_precision")}
+    if (arguments.hf and any(options.values())) or (arguments.data and not arguments.int8):
+        raise InputError("--int8 and --min-precision go with --onnx, and --data goes with --int8.")
+    model = arguments.model_dir
+    print(export_hf(model, arguments.hf) if arguments.hf else export_onnx(model, arguments.onnx, **options))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(
-        prog="python -m cls_core.export", description="Write a text model that onnxruntime runs without clstune."
+        prog="python -m cls_core.export", description="Write a text model that runs without clstune."
     )
     parser.add_argument("model_dir", metavar="MODEL_DIR")
-    parser.add_argument("--onnx", required=True, metavar="DIR", help="a new or empty folder")
-    run_command(parser, lambda arguments: print(export_onnx(arguments.model_dir, arguments.onnx)))
+    target = parser.add_mutually_exclusive_group(required=True)
+    target.add_argument("--onnx", metavar="DIR", help="a new or empty folder, for onnxruntime")
+    target.add_argument("--hf", metavar="DIR", help="a new or empty folder, for sentence-transformers and transformers")
+    parser.add_argument("--int8", action="store_true", help="8-bit weights, unless they lose more than a point")
+    parser.add_argument("--data", metavar="FILE", help="labelled rows to check int8 on; default: the model's own")
+    parser.add_argument("--min-precision", type=float, metavar="P", help="add the output `accepted`, as in predict")
+    run_command(parser, _main)

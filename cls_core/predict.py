@@ -17,7 +17,7 @@ from cls_core.runtime.files import replacing
 
 
 def _write_lines(predictions: Iterable[dict[str, Any]], file: TextIO) -> None:
-    file.writelines(json.dumps(prediction, ensure_ascii=False) + "\n" for prediction in predictions)
+    file.writelines(json.dumps(prediction, ensure_ascii=False, default=str) + "\n" for prediction in predictions)
 
 
 def _write_file(predictions: Iterator[dict[str, Any]], out: Path) -> None:
@@ -34,20 +34,20 @@ def _main(arguments: argparse.Namespace) -> None:
         raise InputError("Give either FILE (- for standard input) or --text TEXT.")
     out = Path(arguments.out) if arguments.out else None
     if out:
-        check_output_file(out, "--out")
+        check_output_file(out, "--out", arguments.file)
         if out.suffix.lower() in (".tsv", ".xlsx", ".parquet"):
             raise InputError(f"--out {out}: predictions are written as .jsonl or .csv. Use one of those names.")
-        if arguments.file and out.exists() and Path(arguments.file).exists() and out.samefile(arguments.file):
-            raise InputError(f"--out {out} is the input file, which would be lost. Choose another name.")
+    if arguments.keep and arguments.text:
+        raise InputError("--keep repeats a column of FILE, and --text has none. Leave out one of them.")
+    options = {name: getattr(arguments, name) for name in ("top_k", "min_precision", "explain")}
     model = load(arguments.model_dir, device=arguments.device, precision=arguments.precision)
     if arguments.text:
         # Several --text options are one pair for a pair model, and separate texts otherwise.
         inputs = [arguments.text] if model.columns.is_pair else arguments.text
-        predictions = iter(model.predict(inputs, top_k=arguments.top_k))
+        predictions = iter(model.predict(inputs, **options))
     else:
-        predictions = model.predict_file(
-            arguments.file, top_k=arguments.top_k, text_columns=arguments.text_column or (), encoding=arguments.encoding
-        )
+        reading = {"keep": arguments.keep, "text_columns": arguments.text_column or (), "encoding": arguments.encoding}
+        predictions = model.predict_file(arguments.file, **options, **reading)
     if out:
         _write_file(predictions, out)
         return
@@ -65,5 +65,7 @@ if __name__ == "__main__":
     parser.add_argument("--text", action="append", help="a text to label; give it twice for a pair")
     parser.add_argument("--out", metavar="FILE", help="write here; a name ending in .csv gives a table")
     parser.add_argument("--top-k", type=positive_int, metavar="K", help="add the K likeliest labels")
+    parser.add_argument("--keep", action="append", default=[], metavar="COLUMN", help="repeat this column of FILE")
+    parser.add_argument("--explain", action="store_true", help="add the words that counted, and like training rows")
     add_inference_options(parser)
     run_command(parser, _main)

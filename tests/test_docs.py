@@ -1,14 +1,14 @@
 import re
 import runpy
+import shlex
 from pathlib import Path
 
 import pytest
 
+import cls_core
 from cls_core.config.schema import CONFIG_CLASSES
-from cls_core.export import export_onnx
 from cls_core.runtime.errors import Problems
-from cls_core.train import train
-from tests.tiny import ROOT
+from tests.tiny import ROOT, command
 from tune.planning.search_file import SEARCH_KEYS, read_search_file
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -35,7 +35,7 @@ def test_links_and_keys_exist(page):
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
     keys = {*SEARCH_KEYS, *(key for kind in CONFIG_CLASSES.values() for key in kind().flat())}
     named = re.findall(r"(?:--set |`)((?:data|model|train|adversarial|search)\.[a-z_.]+)[`=]", text)
-    assert set(named) - {"model.safetensors"} <= keys
+    assert set(named) - {"model.safetensors", "train.py", "search.py", "train.src", "train.label"} <= keys
 
 
 def test_the_example_search_file_is_valid():
@@ -44,8 +44,16 @@ def test_the_example_search_file_is_valid():
     assert not problems.found and len(space.keys) == 7
 
 
-def test_the_onnx_example_runs(text_run, capsys):
-    export_onnx(train(overrides=text_run).folder, "exported")
+def test_the_shipping_examples_run(capsys):
+    """On the shipped sample and the default encoder, which is downloaded. Those that need a search are left out."""
+    Path("search_spaces").symlink_to(ROOT / "search_spaces")
+    lines = [line for block in blocks("shipping.md", "sh") for line in block.splitlines()]
+    commands = [line for line in lines if line.startswith("python -m cls_core.")]
+    data = next(line for line in lines if line.startswith("DATA=")).removeprefix("DATA=")
+    for line in commands:
+        assert command(*shlex.split(line.replace("$DATA", data))[2:]) == 0, (line, capsys.readouterr().err)
     capsys.readouterr()
-    exec(blocks("shipping.md", "python")[-1], {})
-    assert capsys.readouterr().out.strip() in ("fruit", "tool", "bird")
+    for example in blocks("shipping.md", "python")[-2:]:
+        exec(example, {})
+    number, name = capsys.readouterr().out.split()
+    assert len(commands) == 10 and name == cls_core.load("model").problem.names[int(number)] == "delivery_delay"

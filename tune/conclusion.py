@@ -1,21 +1,25 @@
 """Ends a study: scores the winner and base on test, once, and writes the verdict, the advice and the report."""
 
 from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
 
 from cls_core.data.dataset import Split
-from cls_core.models.folder import write_metrics
+from cls_core.models.folder import acceptance_files, write_metrics
 from cls_core.models.predictor import Predictor
+from cls_core.models.screening import screen_sample
 from cls_core.runtime.errors import WorkFailed
 from cls_core.runtime.files import write_file
 from cls_core.scoring.metrics import direction
 from cls_core.scoring.problem import Outcomes
-from cls_core.tasks.saved_model import read_metrics
+from cls_core.scoring.uncertainty import Difference, metric_scorer, standard_error
+from cls_core.tasks.saved_model import ACCEPTANCE, read_metrics
 from tune.execution.coordinator import give_up_if_all_failed
 from tune.reporting.advice import advise, importances, rare_class_advice, scored_view
 from tune.stages.agenda import Agenda
 from tune.stages.choose import Choose
 from tune.stages.deliver import Deliver
-from tune.stages.uncertainty import Difference, metric_scorer, standard_error
 from tune.study.record import REPORT
 from tune.study.runs import Choice, Conclusion, Evidence, Gain, Kind, Run, State
 
@@ -36,8 +40,38 @@ def _on_test(agenda: Agenda, run: Run | None) -> Outcomes | None:
 
 def _on_dev(agenda: Agenda, winner: Run, dev: Split) -> Outcomes | None:
     """None for a screen, which may have been fitted on dev."""
-    can_predict = agenda.weights.has(winner) and not winner.config.data.fold_dev
-    return agenda.weights.outcomes(winner) or (_predictor(agenda, winner).outcomes(dev) if can_predict else None)
+    if winner.config.data.fold_dev:
+        return None
+    stored = agenda.weights.outcomes(winner)
+    return stored or (_predictor(agenda, winner).outcomes(dev) if agenda.weights.has(winner) else None)
+
+
+def _store_held_out(agenda: Agenda, winner: Run, folder: Path) -> None:
+    """A refit has seen every row, so its thresholds come from the rows that the same recipe's other runs held out."""
+    plan, dataset = agenda.plan, agenda.plan.dataset(winner.config)
+    folds = [run for run in agenda.study.of_kind(Kind.CONFIRM) if run.repeats == winner.name and run.fold is not None]
+    rows = [
+        (winner, dataset.dev_rows),
+        *((run, plan.folds[run.fold or 0][1]) for run in folds if run.name.endswith(f" of {len(plan.folds)}")),
+    ]
+    found = [(outcomes, held) for run, held in rows if (outcomes := agenda.weights.outcomes(run))]
+    if found and not (folder / ACCEPTANCE).exists():
+        targets = dataset.known.targets[np.concatenate([held for _, held in found])]
+        for name, content in acceptance_files(
+            Outcomes.joined([part for part, _ in found]), targets, dataset.problem
+        ).items():
+            write_file(folder / name, content)
+
+
+def _doubts(agenda: Agenda) -> tuple[Split, Outcomes] | None:
+    """The best screen's rows with their leave-one-out predictions, unless those were of the latest rows only."""
+    screens = agenda.study.ranked(Kind.SCREEN)
+    outcomes = agenda.weights.outcomes(screens[0]) if screens else None
+    if outcomes is None:
+        return None
+    point = screens[0].base.replace(screens[0].point)
+    rows = screen_sample(agenda.plan.dataset(), point, with_dev=point.data.fold_dev).train
+    return (rows, outcomes) if len(rows) == len(outcomes.losses) else None
 
 
 def _gain_without_test(agenda: Agenda, choice: Choice) -> Gain | None:
@@ -99,9 +133,10 @@ def conclude(agenda: Agenda) -> Conclusion:
         advice += advise(study, winner, importance, len(dataset.dev), error)
         conclusion = replace(conclusion, advice=list(filter(None, advice)))
 
-    from tune.reporting.report import render_report
+    from tune.reporting.report import Predictions, render_report
 
-    write_file(study.folder / REPORT, render_report(study, conclusion, view, importance, dataset, on_dev).encode())
+    shown = Predictions(on_dev, _on_test(agenda, study.runs[conclusion.delivered]), _doubts(agenda))
+    write_file(study.folder / REPORT, render_report(study, conclusion, view, importance, dataset, shown).encode())
     study.conclude(conclusion)
     weights.tidy()
     return conclusion
@@ -122,8 +157,10 @@ def _judged(agenda: Agenda, choice: Choice) -> Conclusion:
         scores = {key: dataset.problem.score(outcomes, targets) for key, outcomes in found.items() if outcomes}
         if ours and theirs:
             scorer = metric_scorer(dataset.problem, study.metric)
-            gain = Difference([ours], [theirs], targets, scorer).as_gain(Evidence.TEST)
+            gain = Gain.of(Difference([ours], [theirs], targets, scorer), Evidence.TEST)
     folder = agenda.weights.folder(delivered)
+    if delivered.kind is Kind.FINAL:
+        _store_held_out(agenda, winner, folder)
     # A refitted model has seen dev, so its dev figures are those of the run that it repeats.
     write_metrics(folder, {"dev": winner.best.metrics if winner.best else {}, **read_metrics(folder), **scores})
     gain = gain or _gain_without_test(agenda, choice)

@@ -47,9 +47,6 @@ class Positions:
     # By key: group, time or weight.
     extras: Mapping[str, int] = field(default_factory=dict)
 
-    def without_label(self) -> "Positions":
-        return Positions(self.text, None)
-
 
 def _each(label: Any) -> tuple[Any, ...]:
     return label if isinstance(label, tuple) else () if label is None else (label,)

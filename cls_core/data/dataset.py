@@ -23,6 +23,10 @@ SPLIT_NAMES = {
 }
 
 
+# The optional columns of a split, with the value of a row that lacks one. Without a time, it comes before all others.
+_FILLERS = {"weights": 1.0, "times": -np.inf, "lines": 0, "soft": np.nan}
+
+
 class Inputs(Protocol):
     """The things to classify: texts, pairs or nodes."""
 
@@ -57,28 +61,31 @@ class Split:
     weights: np.ndarray | None = None
     # In seconds. Where they are known, a model is only ever scored on rows later than those it has seen.
     times: np.ndarray | None = None
+    # Each row's number in its file.
+    lines: np.ndarray | None = None
+    # What to train towards in place of the targets, such as a teacher's probabilities.
+    soft: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.targets)
 
     @cached_property
     def fingerprint(self) -> str:
-        arrays = [self.targets] if self.weights is None else [self.targets, self.weights]
+        arrays = [array for array in (self.targets, self.weights, self.soft) if array is not None]
         return digest([self.inputs.fingerprint, *map(array_digest, arrays)])
 
     def take(self, indices: np.ndarray) -> Split:
-        optional = (None if column is None else column[indices] for column in (self.weights, self.times))
-        return Split(self.inputs.take(indices), self.targets[indices], self.groups[indices], *optional)
+        optional = {name: column[indices] for name in _FILLERS if (column := getattr(self, name)) is not None}
+        return Split(self.inputs.take(indices), self.targets[indices], self.groups[indices], **optional)
 
     def joined(self, other: Split) -> Split:
-        """Rows without a weight weigh 1, and rows without a time come before all others."""
-
-        def column(name: str, filler: float) -> np.ndarray | None:
-            if getattr(self, name) is None:
-                return None
-            theirs = getattr(other, name)
-            return np.concatenate([getattr(self, name), np.full(len(other), filler) if theirs is None else theirs])
-
+        """It has the optional columns that this one has."""
+        optional = {}
+        for name, filler in _FILLERS.items():
+            if (ours := getattr(self, name)) is not None:
+                theirs = getattr(other, name)
+                filled = np.full((len(other), *ours.shape[1:]), filler) if theirs is None else theirs
+                optional[name] = np.concatenate([ours, filled])
         # Multi-label targets of dev can have further columns, for labels that train lacks.
         width = max(self.targets.shape[1:], other.targets.shape[1:])
         padding = [[(0, 0), *((0, n - s.targets.shape[1]) for n in width)] for s in (self, other)]
@@ -86,8 +93,7 @@ class Split:
             self.inputs.joined(other.inputs),
             np.concatenate([np.pad(s.targets, pad) for s, pad in zip((self, other), padding, strict=True)]),
             np.concatenate([self.groups, other.groups]),
-            column("weights", 1.0),
-            column("times", -np.inf),
+            **optional,
         )
 
 

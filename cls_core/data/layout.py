@@ -83,8 +83,8 @@ def _find_splits(entry: Entry, cleanup: ExitStack, named: Collection[str] = ()) 
     if class_folders(entry):
         return {"train": [entry]}
     files = _data_files(entry)
-    if parts := (as_shards(files) if files else None) or (files if len(files) == 1 else None):
-        return {"test" if _find_split(entry, "test") else "train": parts}
+    if only := (as_shards(files) if files else None) or (files if len(files) == 1 else None):
+        return {"test" if _find_split(entry, "test") else "train": only}
     raise InputError(
         f"{entry.source} has no training file such as train.csv (found: "
         f"{listing([file.path.name for file in files]) or 'no data'}). Rename one, or name it in data.train."

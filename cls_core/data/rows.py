@@ -13,6 +13,9 @@ from cls_core.data.texts import Texts, clean_text
 from cls_core.runtime.errors import InputError
 from cls_core.runtime.values import is_empty
 from cls_core.scoring.problem import Problem
+from cls_core.scoring.spelling import numbers
+
+_ALL = "all cells"
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,18 @@ class Rows:
         numbers, cells = [self.numbers[index] for index in chosen], [self.cells[index] for index in chosen]
         extras = {key: [column[index] for index in chosen] for key, column in self.extras.items()}
         return Rows(self.table, numbers, self.texts.take(chosen), cells, extras)
+
+    def record(self, index: int) -> dict[str | int, Any]:
+        """The row under the table's own column names, if its cells were kept."""
+        return {self.table.name_of(position): cell for position, cell in enumerate(self.extras[_ALL][index])}
+
+    def weights(self) -> np.ndarray | None:
+        if "weight" not in self.extras:
+            return None
+        found = numbers(self.extras["weight"], self.place, "weight")
+        if found.min() < 0 or not found.any():
+            raise InputError(f"{self.place(int(found.argmin()))}: weights must be 0 or more, and not all 0. Mend them.")
+        return found
 
     def with_cells(self, cells: Sequence[Any]) -> "Rows":
         return replace(self, cells=cells)
@@ -85,9 +100,11 @@ def gather(table: Table, rows: Iterable[Row], positions: Positions) -> Rows:
     return Rows(table, numbers, Texts.of(texts), labels, extras)
 
 
-def read_rows(table: Table, positions: Positions) -> Rows:
+def read_rows(table: Table, positions: Positions, keep_cells: bool = False) -> Rows:
     """All rows but the blank ones."""
-    rows = gather(table, (row for row in table.rows if not all(map(is_empty, row[1]))), positions)
+    filled: Iterable[Row] = (row for row in table.rows if not all(map(is_empty, row[1])))
+    rows = gather(table, filled := list(filled) if keep_cells else filled, positions)
+    rows.extras.update({_ALL: [cells for _, cells in filled]} if keep_cells else {})
     objects = [index for index, cell in enumerate(rows.cells) if isinstance(cell, dict)]
     for index in objects:
         odd = [value for value in rows.cells[index].values() if not _is_flag_or_chance(value)]

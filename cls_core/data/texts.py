@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -32,6 +32,8 @@ class Texts:
 
     # One list of texts, or two for pairs.
     columns: tuple[list[str], ...]
+    # Other cells of the rows, by column name, that a prediction is to repeat.
+    kept: dict[str, list[Any]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, columns: Sequence[list[str]]) -> "Texts":
@@ -64,7 +66,7 @@ class Texts:
         return " ‖ ".join(column[index] for column in self.columns)
 
     def identify(self, index: int) -> dict[str, Any]:
-        return {}
+        return {name: cells[index] for name, cells in self.kept.items()}
 
     def keys(self) -> list[str]:
         """Equal for texts that differ only in case or spacing, which a model can hardly tell apart."""

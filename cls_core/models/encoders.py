@@ -46,6 +46,11 @@ def candidate_encoders(inputs: Inputs) -> list[str]:
     return [_ENGLISH[0], _MULTILINGUAL[0], _ENGLISH[1], _MULTILINGUAL[1]]
 
 
+def best_single_encoder(inputs: Inputs) -> str:
+    """For work that has no time to screen: the base-sized sentence encoder for the language."""
+    return _ENGLISH[2] if _ENGLISH[2] in candidate_encoders(inputs) else _MULTILINGUAL[1]
+
+
 def is_downloaded(name: str) -> bool:
     from huggingface_hub import try_to_load_from_cache
 

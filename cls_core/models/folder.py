@@ -4,6 +4,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors.torch import save
 
@@ -12,10 +13,13 @@ from cls_core.config.files import config_yaml
 from cls_core.config.migrations import FORMAT_VERSION
 from cls_core.config.schema import Resolved, RunConfig
 from cls_core.runtime.files import json_bytes, write_file
+from cls_core.scoring.acceptance import Acceptance
 from cls_core.scoring.kinds import problem_to_json
+from cls_core.scoring.problem import Outcomes, Problem
 from cls_core.tasks.catalogue import task_for
 from cls_core.tasks.interface import Network
 from cls_core.tasks.saved_model import (
+    ACCEPTANCE,
     CONFIG,
     EXACT_CONFIG,
     MANIFEST,
@@ -32,16 +36,22 @@ def config_files(asked: RunConfig, resolved: Resolved) -> dict[str, bytes]:
     return {CONFIG: config_yaml(asked), EXACT_CONFIG: config_yaml(asked.replace(resolved.settings()))}
 
 
+def acceptance_files(outcomes: Outcomes, targets: np.ndarray, problem: Problem) -> dict[str, bytes]:
+    acceptance = Acceptance.of(outcomes, ~problem.mistakes(outcomes.predicted, targets))
+    return {ACCEPTANCE: json_bytes(asdict(acceptance))} if acceptance else {}
+
+
 def model_files(trainer: Trainer, asked: RunConfig) -> dict[str, bytes]:
     """The best evaluation's model. The manifest comes last: written in order, it marks the folder whole."""
     dev = {"dev": trainer.best.metrics} if trainer.has_dev else {}
     metrics = {
         **dev,
+        "rows": {"train": trainer.data_rows, "dev": len(trainer.dataset.dev) * trainer.has_dev},
         "examples_per_second": trainer.examples_per_second,
         "best_step": trainer.best.step,
         "history": [asdict(evaluation) for evaluation in trainer.history] if dev else [],
     }
-    support = trainer.network.support_files()
+    support, held = trainer.network.support_files(), trainer.held_out()
     manifest = {
         "format_version": FORMAT_VERSION,
         "clstune_version": __version__,
@@ -55,6 +65,7 @@ def model_files(trainer: Trainer, asked: RunConfig) -> dict[str, bytes]:
     return {
         WEIGHTS: save({name: weight.contiguous() for name, weight in trainer.final_weights().items()}),
         **support,
+        **(acceptance_files(held.outcomes, held.targets, trainer.problem) if held else {}),
         **config_files(asked, trainer.resolved),
         METRICS: json_bytes(metrics),
         MANIFEST: json_bytes(manifest),

@@ -1,7 +1,8 @@
-"""A text model as one ONNX graph, from the tokenizer's output to calibrated scores."""
+"""A text model as one ONNX graph, from the tokenizer's output to calibrated scores; and what all exports share."""
 
 import logging
 import warnings
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,21 +17,98 @@ from cls_core.models.folder import load_network
 from cls_core.models.predictor import Predictor
 from cls_core.runtime.errors import InputError, WorkFailed, first_line
 from cls_core.runtime.files import json_bytes
-from cls_core.tasks.saved_model import Description, read_description
+from cls_core.scoring.acceptance import Rule
+from cls_core.tasks.saved_model import read_acceptance, read_description
 from cls_core.tasks.text.model import TextClassifier, make_cutter, make_template
 
+GRAPH = "model.onnx"
 _ENCODING_FIELDS = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
 _TOLERANCE = 1e-3
+
+
+def _with_prefix(network: TextClassifier) -> processors.PostProcessor:
+    """Adds the prefix with the special tokens, so that whoever runs the export need not know of it."""
+    layouts, specials = [], []
+    for columns in (1, 2):
+        template, pieces = make_template(network.config, network.backbone, columns), []
+        for gap, (ids, types) in enumerate(zip(template.specials, template.special_types, strict=True)):
+            for token, kind in zip(ids.tolist(), types.tolist(), strict=True):
+                specials.append((f"special{token}", token))
+                pieces.append(f"special{token}:{kind}")
+            pieces += [f"${'AB'[gap]}:{template.text_types[gap]}"] if gap < columns else []
+        layouts.append(" ".join(pieces))
+    return processors.TemplateProcessing(layouts[0], layouts[1], special_tokens=list(dict.fromkeys(specials)))
+
+
+class Exportable:
+    """A text model on the encoder's stock forward pass, with the predictor that an export has to agree with."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.description = folder, read_description(folder)
+        config = self.description.exact_config
+        if not isinstance(config, TextConfig):
+            raise InputError(
+                f"{folder} holds a {config.task} model, and only text models export. Use cls_core.predict."
+            )
+        network = load_network(folder, self.description, {"train.fast": False}).eval()
+        assert isinstance(network, TextClassifier)
+        self.config, self.network, self.columns = config, network, 1 + self.description.columns.is_pair
+        self.template = make_template(config, network.backbone, self.columns)
+        self.cutter = make_cutter(config, network.backbone, self.template)
+        self.input_names = list(_ENCODING_FIELDS)[: 3 if self.columns == 2 and network.backbone.has_segments else 2]
+
+    @cached_property
+    def predictor(self) -> Predictor:
+        return Predictor(self.folder, device="cpu", precision="fp32")
+
+    def tokenizer(self) -> Tokenizer:
+        source, cutter = self.network.backbone.tokenizer, self.cutter
+        tokenizer = Tokenizer.from_str(source.backend_tokenizer.to_str())
+        tokenizer.enable_padding(pad_id=source.pad_token_id, pad_token=source.pad_token)
+        tokenizer.no_truncation()
+        if self.network.backbone.prefix(self.config.model):
+            tokenizer.post_processor = _with_prefix(self.network)
+        if cutter.truncation in ("head", "tail"):
+            direction = "right" if cutter.truncation == "head" else "left"
+            tokenizer.enable_truncation(cutter.room + self.template.overhead, direction=direction)
+        return tokenizer
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        return self.tokenizer()
+
+    def feed(self, texts: Texts) -> dict[str, np.ndarray]:
+        rows: list[Any] = [row if len(row) > 1 else row[0] for row in zip(*texts.columns, strict=True)]
+        found = self._tokenizer.encode_batch(rows)
+        return {
+            name: np.array([getattr(e, _ENCODING_FIELDS[name]) for e in found], np.int64) for name in self.input_names
+        }
+
+    def error(self, scores: np.ndarray, texts: Texts) -> float:
+        """The largest difference to `predict`. A regression's counts in standard deviations of its targets."""
+        return float(
+            np.abs(scores - self.predictor.scores(texts)).max() / getattr(self.description.problem, "scale", 1)
+        )
+
+
+def _sample(lengths: list[int], columns: int) -> Texts:
+    words = ["one", "of", "the", "2", "new", "cards", "is", "not"]
+    texts = [" ".join(words[index**2 % 7] for index in range(length)) for length in lengths]
+    return Texts((texts, texts[::-1])[:columns])
+
+
+def check_texts(model: Exportable) -> Texts:
+    """Short, of middling length, and too long."""
+    return _sample([1, model.cutter.room // 2, model.cutter.room + 3], model.columns)
 
 
 class _PaddedClassifier(nn.Module):
     """A tokenizer can keep a text's start or its end. The other two ways of cutting are part of the graph."""
 
-    def __init__(self, network: TextClassifier, description: Description) -> None:
+    def __init__(self, model: Exportable, rule: Rule | None) -> None:
         super().__init__()
-        self.network, self.description = network, description
-        self.template = make_template(network.config, network.backbone, 1 + description.columns.is_pair)
-        self.cutter = make_cutter(network.config, network.backbone, self.template)
+        self.network, self.description, self.rule = model.network, model.description, rule
+        self.template, self.cutter = model.template, model.cutter
 
     def _sources(self, lengths: Tensor, width: int) -> tuple[Tensor, Tensor]:
         """For [text, segment, position]: the input position that it reads; and each segment's length."""
@@ -62,94 +140,55 @@ class _PaddedClassifier(nn.Module):
         pooled = self._pooled(segments, filled, None).reshape(*sources.shape[:2], -1)
         return self.network.chunk_pooling(pooled, sizes[:, :, 0] > 0)
 
-    def forward(self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None) -> Tensor:
-        logits = self.network.head(self._features(input_ids, attention_mask, token_type_ids))
-        return self.description.problem.scores(logits, self.description.calibration)
+    def forward(self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None) -> Any:
+        problem, calibration = self.description.problem, self.description.calibration
+        features = self._features(input_ids, attention_mask, token_type_ids)
+        scores = problem.scores(self.network.head(features), calibration)
+        if self.rule is None:
+            return scores
+        return scores, self.rule.accepts(
+            problem.certainty(scores, calibration), self.network.head.familiarity(features)
+        )
 
 
-def _with_prefix(model: _PaddedClassifier) -> processors.PostProcessor:
-    """Adds the prefix with the special tokens, so that whoever runs the export need not know of it."""
-    network, layouts, specials = model.network, [], []
-    for columns in (1, 2):
-        template, pieces = make_template(network.config, network.backbone, columns), []
-        for gap, (ids, types) in enumerate(zip(template.specials, template.special_types, strict=True)):
-            for token, kind in zip(ids.tolist(), types.tolist(), strict=True):
-                specials.append((f"special{token}", token))
-                pieces.append(f"special{token}:{kind}")
-            pieces += [f"${'AB'[gap]}:{template.text_types[gap]}"] if gap < columns else []
-        layouts.append(" ".join(pieces))
-    return processors.TemplateProcessing(layouts[0], layouts[1], special_tokens=list(dict.fromkeys(specials)))
-
-
-def _tokenizer(model: _PaddedClassifier) -> Tokenizer:
-    source, cutter = model.network.backbone.tokenizer, model.cutter
-    tokenizer = Tokenizer.from_str(source.backend_tokenizer.to_str())
-    tokenizer.enable_padding(pad_id=source.pad_token_id, pad_token=source.pad_token)
-    tokenizer.no_truncation()
-    if model.network.backbone.prefix(model.network.config.model):
-        tokenizer.post_processor = _with_prefix(model)
-    if cutter.truncation in ("head", "tail"):
-        direction = "right" if cutter.truncation == "head" else "left"
-        tokenizer.enable_truncation(cutter.room + model.template.overhead, direction=direction)
-    return tokenizer
-
-
-def _feed(tokenizer: Tokenizer, texts: Texts, names: list[str]) -> dict[str, np.ndarray]:
-    rows: list[Any] = [row if len(row) > 1 else row[0] for row in zip(*texts.columns, strict=True)]
-    encodings = tokenizer.encode_batch(rows)
-    return {name: np.array([getattr(e, _ENCODING_FIELDS[name]) for e in encodings], np.int64) for name in names}
-
-
-def _sample(lengths: list[int], columns: int) -> Texts:
-    words = ["one", "of", "the", "2", "new", "cards", "is", "not"]
-    texts = [" ".join(words[index**2 % 7] for index in range(length)) for length in lengths]
-    return Texts((texts, texts[::-1])[:columns])
-
-
-def _verify(folder: Path, out: Path, tokenizer: Tokenizer, texts: Texts, names: list[str]) -> None:
-    """Tracing can fix a shape or a branch without a word, so the graph is tried on other shapes."""
+def open_session(path: Path) -> Any:
     import onnxruntime
 
-    session = onnxruntime.InferenceSession(str(out / "model.onnx"), providers=["CPUExecutionProvider"])
-    predictor = Predictor(folder, device="cpu", precision="fp32")
+    return onnxruntime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
+
+
+def _verify(model: Exportable, path: Path) -> None:
+    """Tracing can fix a shape or a branch without a word, so the graph is tried on other shapes."""
+    session, texts = open_session(path), check_texts(model)
     for part in (texts, texts.take([0])):
-        (scores,) = session.run(None, _feed(tokenizer, part, names))
-        # A regression's error counts in standard deviations of its targets.
-        error = np.abs(scores - predictor.scores(part)).max() / getattr(predictor.problem, "scale", 1)
-        if not error <= _TOLERANCE:
-            raise WorkFailed(f"The ONNX graph of {folder} is off by {error:.2g}, so it was not kept.")
+        if not (error := model.error(session.run(["scores"], model.feed(part))[0], part)) <= _TOLERANCE:
+            raise WorkFailed(f"The ONNX graph of {model.folder} is off by {error:.2g}, so it was not kept.")
 
 
-def write_onnx(folder: Path, out: Path) -> None:
-    description = read_description(folder)
-    config, columns = description.config, 1 + description.columns.is_pair
-    if not isinstance(config, TextConfig):
-        raise InputError(f"{folder} holds a {config.task} model, and only text models export. Use cls_core.predict.")
-    if columns == 2 and config.data.truncation not in ("head", "tail"):
-        raise InputError(f"{folder}: a pair model exports only with data.truncation head or tail. Retrain it so.")
-    network = load_network(folder, description, {"train.fast": False})
-    assert isinstance(network, TextClassifier)
-    model = _PaddedClassifier(network, description).eval()
-    tokenizer, room = _tokenizer(model), model.cutter.room
-    names = list(_ENCODING_FIELDS)[: 3 if columns == 2 and network.backbone.has_segments else 2]
-    example = _feed(tokenizer, _sample([3, 2 * room + 2], columns), names)
+def write_onnx(model: Exportable, out: Path, min_precision: float | None) -> None:
+    description, truncation = model.description, model.cutter.truncation
+    if model.columns == 2 and truncation not in ("head", "tail"):
+        raise InputError(f"{model.folder} cuts pairs by {truncation}, which does not export. Train with head or tail.")
+    rule = None if min_precision is None else read_acceptance(model.folder).rule(min_precision)
+    example = model.feed(_sample([3, 2 * model.cutter.room + 2], model.columns))
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
             program = torch.onnx.export(
-                model,
+                _PaddedClassifier(model, rule).eval(),
                 tuple(map(torch.from_numpy, example.values())),
-                input_names=names,
-                output_names=["scores"],
-                dynamic_shapes=[{0: "texts", 1: "tokens"}] * len(names),
+                input_names=model.input_names,
+                output_names=["scores", *(["accepted"] if rule else [])],
+                dynamic_shapes=[{0: "texts", 1: "tokens"}] * len(example),
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
-        raise WorkFailed(f"torch cannot export {config.model.name} ({first_line(error.__cause__ or error)}).") from None
+        cause = first_line(error.__cause__ or error)
+        raise WorkFailed(f"torch cannot export {model.config.model.name} ({cause}).") from None
     assert program is not None
-    program.save(out / "model.onnx")
-    _verify(folder, out, tokenizer, _sample([1, room // 2, room + 3], columns), names)
-    tokenizer.save(str(out / "tokenizer.json"))
+    program.save(out / GRAPH)
+    _verify(model, out / GRAPH)
+    model.tokenizer().save(str(out / "tokenizer.json"))
     labels = {"problem": description.problem.kind, "labels": description.problem.names}
     threshold = {"threshold": description.calibration.threshold} if description.problem.takes_several else {}
     (out / "labels.json").write_bytes(json_bytes({**labels, **threshold}))

@@ -100,6 +100,9 @@ def _start_or_resume(config: RunConfig, dataset: Dataset, path: Path, console: C
     if not path.exists():
         return ShrinkingRun(config, dataset)
     saved = torch.load(path, map_location="cpu", weights_only=True)
+    if "best_readings" not in saved["trainer"]:
+        console.print("The checkpoint is from an earlier release, so the training starts again.")
+        return ShrinkingRun(config, dataset)
     run = ShrinkingRun(config.replace({key: saved["config"][key] for key in config.keys_with(Role.RESOLVED)}), dataset)
     run.trainer.load_state_dict(saved["trainer"])
     console.print(f"Resuming from step {run.trainer.step:,}.")

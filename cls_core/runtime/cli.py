@@ -51,6 +51,9 @@ def add_inference_options(parser: argparse.ArgumentParser) -> None:
         choices=["auto", "fp32", "bf16", "fp16"],
         help="auto: the precision of training where this machine has it natively, else fp32",
     )
+    parser.add_argument(
+        "--min-precision", type=float, metavar="P", help="accept only the rows that keep this precision, such as 0.95"
+    )
     parser.add_argument("--text-column", action="append", metavar="NAME", help="give it twice for pairs")
     parser.add_argument("--encoding", help="the file's encoding, if it is not detected rightly")
 

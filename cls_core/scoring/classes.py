@@ -11,7 +11,7 @@ import numpy as np
 
 from cls_core.runtime.errors import InputError
 from cls_core.scoring.metrics import Counts, ratio
-from cls_core.scoring.problem import Problem
+from cls_core.scoring.problem import Calibration, Problem
 from cls_core.scoring.spelling import Label, label_key, spellings
 
 MAX_LABELS = 10_000
@@ -63,6 +63,17 @@ class Classes(Problem):
         new = {key: name for key, name in self._spellings(cells, "The file").items() if key not in self.positions}
         added = {key: len(self.all_names) + index for index, key in enumerate(new)}
         return replace(self, positions={**self.positions, **added}, unseen=[*self.unseen, *new.values()])
+
+    def with_unseen_as_known(self) -> Self:
+        return replace(self, names=self.all_names, unseen=[])
+
+    def output_scale(self, calibration: Calibration) -> tuple[float, float]:
+        return 1 / calibration.temperature, 0.0
+
+    def evidence(self, scores: np.ndarray) -> np.ndarray:
+        """The log-odds of the first row's likeliest label."""
+        chances = scores[:, scores[0].argmax()].clip(1e-12, 1 - 1e-12)
+        return np.log(chances / (1 - chances))
 
     def fit_temperature(self, logits: np.ndarray, targets: np.ndarray) -> float:
         from scipy.optimize import minimize_scalar

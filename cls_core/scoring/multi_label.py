@@ -127,6 +127,14 @@ class MultiLabel(Classes):
     def decide(self, scores: np.ndarray, calibration: Calibration) -> np.ndarray:
         return scores >= calibration.threshold
 
+    def certainty(self, scores: Any, calibration: Calibration) -> Any:
+        """The chance that every label's decision is right, were they independent."""
+        is_said = 1.0 * (scores >= calibration.threshold)
+        return (is_said * scores + (1 - is_said) * (1 - scores)).prod(1)
+
+    def doubts(self, scores: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        return np.abs(scores - self.dense(targets)).max(axis=1)
+
     def counts(self, predicted: np.ndarray, targets: np.ndarray) -> Counts:
         never_said = (0, targets.shape[1] - self.outputs)
         right, said = (

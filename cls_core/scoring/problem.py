@@ -36,13 +36,29 @@ class Outcomes:
     predicted: np.ndarray
     losses: np.ndarray
     credits: np.ndarray
+    # How sure each prediction is, and how like the training data its row, where those are known.
+    certainty: np.ndarray | None = None
+    familiarity: np.ndarray | None = None
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {name: array for name, array in vars(self).items() if array is not None}
 
     def take(self, indices: np.ndarray) -> Outcomes:
-        return Outcomes(self.predicted[indices], self.losses[indices], self.credits[indices])
+        return Outcomes(**{name: array[indices] for name, array in self.arrays().items()})
 
     @classmethod
     def joined(cls, parts: Sequence[Outcomes]) -> Outcomes:
-        return cls(*(np.concatenate(column) for column in zip(*(vars(part).values() for part in parts), strict=True)))
+        shared = [name for name in parts[0].arrays() if all(name in part.arrays() for part in parts)]
+        return cls(**{name: np.concatenate([getattr(part, name) for part in parts]) for name in shared})
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """A model's outcomes on rows that it was not trained on, under the calibration that was fitted to them."""
+
+    outcomes: Outcomes
+    targets: np.ndarray
+    calibration: Calibration
 
 
 @dataclass(frozen=True)
@@ -87,6 +103,9 @@ class Problem(ABC):
         """This problem, able to encode the labels in these cells that training lacked."""
         return self
 
+    def with_unseen_as_known(self) -> Self:
+        return self
+
     @abstractmethod
     def encode(self, cells: Sequence[Any], place: Place) -> np.ndarray: ...
 
@@ -129,6 +148,10 @@ class Problem(ABC):
     def dense(self, targets: np.ndarray) -> np.ndarray:
         """The targets as one column of floats for each output: what the loss takes."""
 
+    def soft_targets(self, scores: np.ndarray) -> np.ndarray:
+        """Another model's scores in the form of `dense`."""
+        return scores.astype(np.float32)
+
     @abstractmethod
     def losses(self, logits: Tensor, dense: Tensor, class_weights: Tensor | None = None) -> Tensor:
         """One loss for each row."""
@@ -163,6 +186,22 @@ class Problem(ABC):
         """The `score` of one row's prediction."""
         return None
 
+    def certainty(self, scores: Any, calibration: Calibration) -> Any:
+        """For each row, a number that is high where the whole prediction is likely right. Takes arrays or tensors."""
+        return None
+
+    @abstractmethod
+    def output_scale(self, calibration: Calibration) -> tuple[float, float]:
+        """The factor and the shift that turn logits into calibrated logits, or into a regression's values."""
+
+    @abstractmethod
+    def evidence(self, scores: np.ndarray) -> np.ndarray:
+        """For each row, how strongly it speaks for the first row's answer."""
+
+    @abstractmethod
+    def doubts(self, scores: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        """From 0 to 1, how much the scores speak against each row's target. Above a half, they prefer another."""
+
     @abstractmethod
     def measure(self, predicted: np.ndarray, targets: np.ndarray) -> dict[str, float]:
         """Every metric but the loss."""
@@ -177,11 +216,18 @@ class Problem(ABC):
         return self.losses(torch.from_numpy(logits).double(), torch.from_numpy(dense).double()).numpy()
 
     def judge(
-        self, logits: np.ndarray, targets: np.ndarray, calibration: Calibration, metric: str | None = None
+        self,
+        logits: np.ndarray,
+        targets: np.ndarray,
+        calibration: Calibration,
+        metric: str | None = None,
+        familiarity: np.ndarray | None = None,
     ) -> Outcomes:
         scores, losses = self.scores(logits.astype(float), calibration), self.row_losses(logits, self.dense(targets))
         credits = -losses if metric == "loss" else self._credits(scores, targets, metric)
-        return Outcomes(self.decide(scores, calibration), losses, credits)
+        return Outcomes(
+            self.decide(scores, calibration), losses, credits, self.certainty(scores, calibration), familiarity
+        )
 
     def score(self, outcomes: Outcomes, targets: np.ndarray) -> dict[str, float]:
         return {**self.measure(outcomes.predicted, targets), "loss": float(outcomes.losses.mean())}

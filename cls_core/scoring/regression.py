@@ -75,6 +75,20 @@ class Regression(Problem):
     def scores(self, logits: Any, calibration: Calibration) -> Any:
         return logits * self.scale + self.mean
 
+    def output_scale(self, calibration: Calibration) -> tuple[float, float]:
+        return self.scale, self.mean
+
+    def soft_targets(self, scores: np.ndarray) -> np.ndarray:
+        return self.dense(scores[:, 0])
+
+    def evidence(self, scores: np.ndarray) -> np.ndarray:
+        return scores[:, 0]
+
+    def doubts(self, scores: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        """A half where a row is off by three times the usual error."""
+        errors = np.abs(scores[:, 0] - targets)
+        return errors / (errors + 3 * np.median(errors) + 1e-12)
+
     def decide(self, scores: np.ndarray, calibration: Calibration) -> np.ndarray:
         return scores[:, 0]
 

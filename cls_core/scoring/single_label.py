@@ -79,6 +79,14 @@ class SingleLabel(Classes):
     def decide(self, scores: np.ndarray, calibration: Calibration) -> np.ndarray:
         return scores.argmax(axis=1)
 
+    def certainty(self, scores: Any, calibration: Calibration) -> Any:
+        return scores.max(axis=1) if isinstance(scores, np.ndarray) else scores.amax(dim=1)
+
+    def doubts(self, scores: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        is_given = self.dense(targets) > 0
+        rival, given = np.where(is_given, 0, scores).max(axis=1), np.where(is_given, scores, 0).max(axis=1)
+        return rival / (rival + given)
+
     def counts(self, predicted: np.ndarray, targets: np.ndarray) -> Counts:
         classes = max(self.outputs, int(targets.max()) + 1)
         parts = (targets[predicted == targets], predicted, targets)

@@ -27,6 +27,11 @@ class Head(nn.Linear):
         with torch.autocast(input.device.type, enabled=False):
             return super().forward(self.dropout(input.float() - self.centre))
 
+    def familiarity(self, features: Tensor) -> Tensor:
+        """The cosine to the nearest class's direction, which is low for a text unlike all of them."""
+        directions = functional.normalize(features.float() - self.centre, dim=-1)
+        return (directions @ functional.normalize(self.weight, dim=-1).T).amax(dim=1)
+
 
 def kernel(directions: Tensor, anchors: Tensor) -> Tensor:
     """1 for equal unit vectors, falling with the angle between them."""
@@ -58,6 +63,10 @@ class KernelHead(nn.Module):
 
     def directions(self, features: Tensor) -> Tensor:
         return functional.normalize((features.float() - self.centre) * self.scale, dim=-1)
+
+    def familiarity(self, features: Tensor) -> Tensor:
+        """The cosine to the nearest training row."""
+        return (self.directions(features) @ self.anchors.T).amax(dim=1)
 
     def forward(self, input: Tensor) -> Tensor:
         with torch.autocast(input.device.type, enabled=False):

@@ -56,6 +56,12 @@ class Network(nn.Module, ABC):
     def forward(self, batch: Batch) -> Tensor:
         return self.logits(self.features(batch), batch)
 
+    def readings(self, features: Tensor, batch: Batch) -> Tensor:
+        """The logits, and as one more column how familiar each example is."""
+        logits = self.logits(features, batch).float()
+        with torch.autocast(features.device.type, enabled=False):
+            return torch.cat([logits, self.head.familiarity(features)[:, None]], dim=1)
+
     def frozen_states(self, batch: Batch) -> list[Tensor]:
         """For each example, the output of the layers that never change.
 

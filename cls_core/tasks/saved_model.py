@@ -14,6 +14,7 @@ from cls_core.config.migrations import upgrade
 from cls_core.config.schema import RunConfig
 from cls_core.data.dataset import Columns
 from cls_core.runtime.errors import InputError, first_line
+from cls_core.scoring.acceptance import Acceptance, Level
 from cls_core.scoring.kinds import problem_from_json
 from cls_core.scoring.problem import Calibration, Problem
 
@@ -25,6 +26,7 @@ CONFIG = "config.yaml"
 EXACT_CONFIG = "exact_config.yaml"
 WEIGHTS = "model.safetensors"
 METRICS = "metrics.json"
+ACCEPTANCE = "acceptance.json"
 
 
 @dataclass(frozen=True)
@@ -97,3 +99,14 @@ def weights_under(prefix: str, weights: Mapping[str, Tensor]) -> dict[str, Tenso
 def read_metrics(folder: Path) -> dict[str, Any]:
     with reading(folder / METRICS):
         return json.loads((folder / METRICS).read_bytes())
+
+
+def read_acceptance(folder: Path) -> Acceptance:
+    if not (folder / ACCEPTANCE).is_file():
+        raise InputError(
+            f"{folder} has no held-out predictions to choose a threshold from. A least precision needs a model that "
+            "predicts labels, from a search or from a training with a dev set. Train it again if it is an older one."
+        )
+    with reading(folder / ACCEPTANCE):
+        stored = json.loads((folder / ACCEPTANCE).read_bytes())
+        return Acceptance(stored["rows"], stored["familiarity"], [Level(**level) for level in stored["levels"]])

@@ -60,3 +60,10 @@ def infer(
     rows = np.arange(len(examples.sizes)) if rows is None else rows
     groups, parts = zip(*run_batches(network, examples, runtime, rows, output or network), strict=True)
     return torch.cat(parts).float().cpu().numpy()[np.argsort(np.concatenate(groups))]
+
+
+def infer_readings(
+    network: Network, examples: Examples, runtime: Runtime, rows: np.ndarray | None = None
+) -> np.ndarray:
+    """As `Network.readings`."""
+    return infer(network, examples, runtime, rows, lambda batch: network.readings(network.features(batch), batch))

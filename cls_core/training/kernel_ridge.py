@@ -28,6 +28,9 @@ class LeftOut:
 
     ridge: float
     logits: np.ndarray
+    familiarity: np.ndarray
+    # The rows that were scored, and their targets.
+    rows: np.ndarray
     targets: np.ndarray
 
 
@@ -67,7 +70,11 @@ def leave_out(features: Tensor, parts: int, split: Split, scored: int, loss: Los
 
     by_ridge = {ridge: residuals(ridge) for ridge in _RIDGES}
     best = min(by_ridge, key=lambda ridge: float(by_ridge[ridge].square().sum()))
-    return LeftOut(best, (aims[judged] - by_ridge[best] / roots[judged]).float().numpy(), split.targets[judged])
+    cosines = (directions @ directions.T).fill_diagonal_(-1)
+    for block in larger:
+        cosines[block[:, None], block] = -1
+    logits = (aims[judged] - by_ridge[best] / roots[judged]).float().numpy()
+    return LeftOut(best, logits, cosines[judged].amax(dim=1).numpy(), judged, split.targets[judged])
 
 
 def fit_kernel_head(

@@ -14,14 +14,14 @@ from torch import Tensor
 from cls_core.config.schema import Resolved, RunConfig
 from cls_core.data.dataset import Dataset
 from cls_core.runtime.device import Runtime
-from cls_core.runtime.errors import Diverged
-from cls_core.scoring.problem import UNCALIBRATED, Calibration, Outcomes
+from cls_core.runtime.errors import Diverged, WorkFailed
+from cls_core.scoring.problem import UNCALIBRATED, Calibration, HeldOut
 from cls_core.tasks.catalogue import task_for
 from cls_core.tasks.interface import Batch, to_device
 from cls_core.training.adversarial import Passes
 from cls_core.training.frozen import Cache, WatchedExamples, with_frozen_states
 from cls_core.training.head_fitting import HeadFitter
-from cls_core.training.inference import infer
+from cls_core.training.inference import infer_readings
 from cls_core.training.kernel_ridge import LeftOut
 from cls_core.training.loss import Loss, LossTerm
 from cls_core.training.optimizer import Updater, warmup_steps
@@ -64,9 +64,9 @@ class Trainer:
 
         self.step, self.examples_seen, self.training_seconds = 0, 0, 0.0
         self.history: list[Evaluation] = []
-        # Of the best evaluation: the weights that training changes, and the dev logits.
+        # Of the best evaluation: the weights that training changes, and the readings of dev.
         self.best_weights: dict[str, Tensor] = {}
-        self.best_logits = np.empty(0)
+        self._best_readings = np.empty((0, 0))
         self.was_stopped = False
         self._left_out: LeftOut | None = None
         self._order: tuple[int, np.ndarray] | None = None
@@ -85,7 +85,7 @@ class Trainer:
             self.setup = replace(self.setup, examples=WatchedExamples(self.setup.examples, pulse))
         if takes_steps:
             self.setup = replace(self.setup, examples=with_frozen_states(self.setup, runtime, cache))
-        self.rows = np.concatenate([rows, self.setup.added_rows])
+        self.rows, self.data_rows = np.concatenate([rows, self.setup.added_rows]), len(rows)
         self.loss = Loss(self.problem, self.setup.rows.take(self.rows), settings, runtime.device, terms)
         self._fitter = HeadFitter(self.setup, self.rows, self.loss, runtime, None if takes_steps else cache)
 
@@ -202,19 +202,45 @@ class Trainer:
             logits = self.network.logits(features, batch)
         return self.loss(features - self.network.head.centre, logits, batch)
 
+    def _readings(self, rows: np.ndarray) -> np.ndarray:
+        with self.runtime.active(), torch.no_grad():
+            if (features := self._fitter.kept_features) is None:
+                readings = infer_readings(self.network, self.setup.examples, self.runtime, rows)
+            else:
+                readings = self.network.eval().readings(features[rows].to(self.runtime.device), {}).cpu().numpy()
+        self._require_finite(float(np.abs(readings).max()))
+        return readings
+
     def logits(self, rows: np.ndarray) -> np.ndarray:
         """Of some of the known rows, under the current weights."""
-        with self.runtime.active():
-            if (features := self._fitter.kept_features) is None:
-                logits = infer(self.network, self.setup.examples, self.runtime, rows)
-            else:
-                logits = self.network.head.eval()(features[rows].to(self.runtime.device)).detach().cpu().numpy()
-        self._require_finite(float(np.abs(logits).max()))
-        return logits
+        return self._readings(rows)[:, :-1]
 
-    def judge(self, logits: np.ndarray, targets: np.ndarray) -> tuple[Outcomes, Calibration]:
+    @property
+    def best_logits(self) -> np.ndarray:
+        return self._best_readings[:, :-1]
+
+    def frozen_features(self) -> Tensor:
+        """Of all the setup's rows, for a config that takes no steps."""
+        features = self._fitter.kept_features
+        if features is None:
+            raise WorkFailed("The features of this many rows do not fit the 2 GiB that are kept. Use a part of them.")
+        return features
+
+    def _judge(self, readings: np.ndarray, targets: np.ndarray) -> HeldOut:
+        logits, familiarity = readings[:, :-1], readings[:, -1]
         calibration = self.problem.calibrate(logits, targets, self.settings)
-        return self.problem.judge(logits, targets, calibration, self.goal.metric), calibration
+        return HeldOut(
+            self.problem.judge(logits, targets, calibration, self.goal.metric, familiarity), targets, calibration
+        )
+
+    def held_out(self, rows: np.ndarray | None = None) -> HeldOut | None:
+        """Predictions on rows that were not trained on: the given ones, else dev, else by leave-one-out."""
+        if rows is not None:
+            return self._judge(self._readings(rows), self.dataset.known.targets[rows])
+        if self.has_dev:
+            return self._judge(self._best_readings, self.dataset.dev.targets)
+        left = self._left_out
+        return self._judge(np.column_stack([left.logits, left.familiarity]), left.targets) if left else None
 
     def _evaluate(self, train_loss: float) -> Evaluation:
         in_warmup = self.config.takes_steps and self.step <= warmup_steps(self.settings, self.total_steps)
@@ -222,13 +248,13 @@ class Trainer:
             self.step, self.total_steps, self.step / self.steps_per_epoch, train_loss, {}, in_warmup
         )
         if self.has_dev:
-            logits, targets = self.logits(self.dataset.dev_rows), self.dataset.dev.targets
-            outcomes, _ = self.judge(logits, targets)
+            readings, targets = self._readings(self.dataset.dev_rows), self.dataset.dev.targets
+            outcomes = self._judge(readings, targets).outcomes
             metrics, smooth = self.problem.score(outcomes, targets), float(outcomes.credits.mean())
             evaluation = replace(evaluation, metrics=metrics, smooth=smooth)
         self.history.append(evaluation)
         if self.has_dev and self.best is evaluation:
-            self.best_logits = logits
+            self._best_readings = readings
             # The last weights need no copy, since no step follows them.
             keeps = self._picks_weights and not self.done
             self.best_weights = {n: w.to("cpu", copy=True) for n, w in self._trained_weights().items() if keeps}
@@ -244,10 +270,8 @@ class Trainer:
 
     def calibration(self) -> Calibration:
         """Fitted on dev, else on leave-one-out predictions, else just what the config says."""
-        if self.has_dev:
-            return self.problem.calibrate(self.best_logits, self.dataset.dev.targets, self.settings)
-        if self._left_out:
-            return self.problem.calibrate(self._left_out.logits, self._left_out.targets, self.settings)
+        if held_out := self.held_out():
+            return held_out.calibration
         asked = {name: getattr(self.settings, name) for name in asdict(UNCALIBRATED)}
         return replace(UNCALIBRATED, **{name: value for name, value in asked.items() if value is not None})
 
@@ -258,7 +282,7 @@ class Trainer:
             "weights": weights,
             # Sharing the tensors halves the file when the best weights are the current ones.
             "best_weights": weights if self.best is self.history[-1] and self.best_weights else self.best_weights,
-            "best_logits": torch.from_numpy(self.best_logits),
+            "best_readings": torch.from_numpy(self._best_readings),
             "updater": self.updater.state_dict(),
             "history": [asdict(evaluation) for evaluation in self.history],
             "counters": [self.step, self.examples_seen, self.training_seconds],
@@ -267,6 +291,6 @@ class Trainer:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.network.load_state_dict({**self.network.state_dict(), **state["weights"]})
         self.updater.load_state_dict(state["updater"])
-        self.best_weights, self.best_logits = dict(state["best_weights"]), state["best_logits"].numpy()
+        self.best_weights, self._best_readings = dict(state["best_weights"]), state["best_readings"].numpy()
         self.history = [Evaluation(**evaluation) for evaluation in state["history"]]
         self.step, self.examples_seen, self.training_seconds = state["counters"]

@@ -48,8 +48,10 @@ class Loss:
     def labelled(self, split: Split, rows: np.ndarray) -> dict[str, Tensor]:
         """What a batch of these rows needs beside its inputs."""
         weights = np.ones(len(rows)) if split.weights is None else split.weights[rows] / self._mean_weight
-        targets = torch.from_numpy(self.problem.dense(split.targets[rows]))
-        return {"targets": targets, "weights": torch.from_numpy(weights).float()}
+        targets = self.problem.dense(split.targets[rows])
+        if split.soft is not None:
+            targets = np.where(np.isnan(split.soft[rows]), targets, split.soft[rows]).astype(np.float32)
+        return {"targets": torch.from_numpy(targets), "weights": torch.from_numpy(weights).float()}
 
     def of_head(self, logits: Tensor, batch: Batch) -> Tensor:
         """Without the further terms."""

@@ -15,7 +15,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from cls_core.config.files import load_config
-from cls_core.data import reading
+from cls_core.data import assembling, reading
 from cls_core.data.dataset import Columns
 from cls_core.tasks.catalogue import read_dataset
 
@@ -49,7 +49,7 @@ def read_rows(name, content=None, **settings):
         Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
     config = load_config(None, {"data": {"train": name, **settings}})
     # The last row is held out, so that train and dev join in the file's order.
-    with mock.patch.object(reading, "hold_out", lambda split, *_, **__: np.split(np.arange(len(split)), [-1])):
+    with mock.patch.object(assembling, "hold_out", lambda split, *_, **__: np.split(np.arange(len(split)), [-1])):
         dataset = read_dataset(config)
     source = reading.Source(name, dataset.columns, Columns(), config.data.encoding, dataset.problem, config.data)
     scored, problem, _ = reading.read_labelled_texts(source, dataset.problem)

@@ -114,6 +114,11 @@ def test_the_registered_model_is_served_from_its_bundled_code(searched, study):
         wait_until(lambda: answers(f"http://127.0.0.1:{port}/ping"), server)
         body = json.dumps({"dataframe_split": pd.DataFrame({"text": texts}).to_dict("split")}).encode()
         served = json.loads(fetch(f"http://127.0.0.1:{port}/invocations", body))["predictions"]
+        request = {"dataframe_records": [{"text": texts[0]}], "params": {"top_k": 2}}
+        (with_top,) = json.loads(fetch(f"http://127.0.0.1:{port}/invocations", json.dumps(request).encode()))[
+            "predictions"
+        ]
+    assert len(with_top["top"]) == 2 and with_top["top"][0]["label"] == with_top["label"]
     expected = cls_core.load(study.folder / "model", precision="fp32").predict(texts)
     assert served == [pytest.approx(prediction, abs=1e-3) for prediction in expected]
     (requirements,) = Path("mlruns").rglob("requirements.txt")

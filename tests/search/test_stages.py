@@ -49,6 +49,7 @@ def test_the_shipped_search_delivers_a_refit_that_its_config_repeats(kind, encod
     torch.testing.assert_close(
         *(load_file(f / "model.safetensors") for f in (again.folder, result.model_dir)), atol=1e-2, rtol=1e-3
     )
+    assert (result.model_dir / "acceptance.json").exists() == (kind != "regression")
     assert not (STUDY / ".cache").exists() and len(list(STUDY.glob("weights/*"))) == 1
     assert "Estimate: about" in capsys.readouterr().err
 
@@ -60,6 +61,7 @@ def test_each_screened_variant_is_a_row_in_mlflow_and_a_missing_encoder_is_named
     assert len(screens) == 2 and scores == sorted(v.smooth for run in screens for v in run.outcome.variants)
     assert "Skipped ./missing" in capsys.readouterr().err
     assert "ms a text" in result.summary and "ms a text" in (STUDY / "report.html").read_text()
+    assert "Training labels that may be wrong" in (STUDY / "report.html").read_text()
     assert list(result.frame()["trial"]) == [0, 1]
 
 

@@ -10,11 +10,11 @@ from benchmarks.verdicts import accuracy, coverage, false_gain_rate, simulated_r
 from cls_core.config.schema import TextConfig
 from cls_core.scoring.problem import Outcomes
 from cls_core.scoring.single_label import SingleLabel
+from cls_core.scoring.uncertainty import Difference, metric_scorer
 from cls_core.training.record import Evaluation
 from tune.reporting.advice import advise, importances, scored_view
 from tune.reporting.verdict import verdict_word
 from tune.stages.contest import Contest
-from tune.stages.uncertainty import Difference, metric_scorer
 from tune.study.runs import Choice, Conclusion, Evidence, Gain, Kind, Outcome, Run, State
 from tune.study.space import Dimension, Space
 
@@ -38,9 +38,9 @@ def test_a_gain_that_rests_on_one_row_is_not_robust():
     ours[:6], theirs[2:14], theirs[-1] = 1, 1, 0
     sides = [[Outcomes(side, np.zeros(301), np.zeros(301))] for side in (ours, theirs)]
     difference = Difference(*sides, targets, metric_scorer(SingleLabel(list("abc")), "macro_f1"))
-    rest = difference.without_best_row()
+    rest = difference.without_best_row
     assert difference.value > 0.3 and rest.value < 0.03 and 2 not in rest.targets
-    gain = difference.as_gain(Evidence.TEST)
+    gain = Gain.of(difference, Evidence.TEST)
     assert rest.interval()[0] <= 0 and (gain.interval[0] <= 0 or not gain.is_robust)
 
 

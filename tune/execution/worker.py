@@ -93,23 +93,21 @@ class Worker:
         facts = {
             "history": list(trainer.history),
             "resolved": trainer.resolved,
-            "rows": len(trainer.rows) - len(trainer.setup.added_rows),
+            "rows": trainer.data_rows,
             "examples_per_second": trainer.examples_per_second,
         }
         return self._last_report(trainer, facts) if trainer.done else Report(self._outcome(State.RUNNING, **facts))
 
     def _last_report(self, trainer: Trainer, facts: dict[str, Any]) -> Report:
         """A run without dev has no score of its own, so its last evaluation gets that of its fold or its screen."""
-        job, history, predictions, calibration = self.job, facts["history"], None, None
-        if trainer.has_dev:
-            predictions, calibration = trainer.judge(trainer.best_logits, trainer.dataset.dev.targets)
-        elif job.fold:
-            targets = trainer.dataset.known.targets[job.fold[1]]
-            predictions, calibration = trainer.judge(trainer.logits(job.fold[1]), targets)
-            metrics = trainer.problem.score(predictions, targets)
-            history[-1] = replace(history[-1], metrics=metrics, smooth=float(predictions.credits.mean()))
-        elif self._variants:
+        job, history = self.job, facts["history"]
+        held = trainer.held_out(job.fold and job.fold[1])
+        if self._variants:
             history[-1] = replace(history[-1], metrics=self._variants[0].metrics, smooth=self._variants[0].smooth)
+        elif job.fold and held:
+            metrics = trainer.problem.score(held.outcomes, held.targets)
+            history[-1] = replace(history[-1], metrics=metrics, smooth=float(held.outcomes.credits.mean()))
+        predictions, calibration = (held.outcomes, held.calibration) if held else (None, None)
         if self._variants:
             merit = (self._variants[0].smooth, -self._variants[0].metrics["loss"])
         else:

@@ -19,6 +19,7 @@ from tune.study.record import Study
 from tune.study.runs import Run, State
 
 _MAX_CURVES = 100
+_CURVE_POINTS, _RELIABILITY_BINS = 300, 10
 _SLICES_IN_A_ROW = 4
 _MAX_MATRIX_CLASSES = 120
 _COLOURS = {"complete": "#3b6fb6", "pruned": "#9aa3ad", "cut": "#9aa3ad", "winner": "#d1495b", "base": "#2a9d8f"}
@@ -131,6 +132,28 @@ def front_plot(study: Study) -> go.Figure:
         x, y = [trial.latency_ms for trial in trials], [trial.score for trial in trials]
         figure.add_scatter(x=x, y=y, text=[trial.name for trial in trials], name=name, mode=mode, line_shape="hv")
     return figure
+
+
+def precision_curve(certainty: np.ndarray, is_right: np.ndarray) -> go.Figure:
+    """Accepting the surest rows first."""
+    counts = np.arange(1, len(is_right) + 1)
+    precision, step = (
+        is_right[np.argsort(-certainty, kind="stable")].cumsum() / counts,
+        -(-len(counts) // _CURVE_POINTS),
+    )
+    line = go.Scatter(x=counts[::-step] / len(counts), y=precision[::-step], line_color=_COLOURS["complete"])
+    return go.Figure(line, {"xaxis_title": "share of the rows accepted", "yaxis_title": "precision"})
+
+
+def reliability(certainty: np.ndarray, is_right: np.ndarray) -> go.Figure:
+    """Bins of equally many rows. A calibrated model lies on the diagonal."""
+    bins = np.array_split(np.argsort(certainty), min(_RELIABILITY_BINS, len(certainty)))
+    figure = go.Figure(layout={"xaxis_title": "predicted chance of being right", "yaxis_title": "share right"})
+    figure.add_scatter(
+        x=[0, 1], y=[0, 1], mode="lines", name="calibrated", line={"dash": "dot", "color": _COLOURS["pruned"]}
+    )
+    x, y = ([float(values[rows].mean()) for rows in bins] for values in (certainty, is_right))
+    return figure.add_scatter(x=x, y=y, mode="lines+markers", name="model", line_color=_COLOURS["complete"])
 
 
 def confusion_matrix(cells: Sequence[dict[str, Any]], per_class: Sequence[dict[str, Any]]) -> go.Figure:

@@ -1,5 +1,6 @@
 """Builds report.html: one file that needs no network."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,9 @@ import optuna
 import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
-from cls_core.data.dataset import Dataset
+from cls_core.data.dataset import Dataset, Split
 from cls_core.runtime.terminal import format_metrics, show
-from cls_core.scoring.problem import Outcomes
+from cls_core.scoring.problem import Outcomes, Problem
 from tune.reporting import plots, tables
 from tune.reporting.verdict import verdict
 from tune.study.record import Study
@@ -22,20 +23,36 @@ _TEXT_CHARACTERS = 400
 _LEADERBOARD_ROWS = 100
 
 
-def _mistakes(dataset: Dataset, outcomes: Outcomes) -> tables.Grid:
+@dataclass(frozen=True)
+class Predictions:
+    """What the report shows row by row. Each may be missing."""
+
+    # The winner's, from before any refit.
+    dev: Outcomes | None
+    test: Outcomes | None
+    # The screen's rows, each as predicted from the others.
+    left_out: tuple[Split, Outcomes] | None
+
+
+def _mistakes(rows: Split, outcomes: Outcomes, problem: Problem) -> tables.Grid:
     """The wrong predictions with the largest losses: those that the model was surest of, or furthest off."""
-    dev, problem = dataset.dev, dataset.problem
-    wrong = np.flatnonzero(problem.mistakes(outcomes.predicted, dev.targets))
-    rows = [
+    wrong = np.flatnonzero(problem.mistakes(outcomes.predicted, rows.targets))
+    found = [
         [
-            dev.inputs.describe(row)[:_TEXT_CHARACTERS],
-            problem.spell(dev.targets[row]),
+            rows.inputs.describe(row)[:_TEXT_CHARACTERS],
+            problem.spell(rows.targets[row]),
             problem.spell(outcomes.predicted[row]),
             f"{outcomes.losses[row]:.3f}",
+            "" if rows.lines is None else int(rows.lines[row]) or "",
         ]
         for row in wrong[np.argsort(-outcomes.losses[wrong], kind="stable")][:_MISTAKES_SHOWN]
     ]
-    return ["input", "true", "predicted", "loss"], rows
+    return ["input", "label", "predicted", "loss", "line"], found
+
+
+def _class_table(rows: Split | None, outcomes: Outcomes | None, problem: Problem) -> tables.Grid | None:
+    found = problem.per_class(outcomes.predicted, rows.targets) if rows and outcomes else []
+    return (list(found[0]), [list(row.values()) for row in found]) if found else None
 
 
 def _embed(figure: go.Figure) -> str:
@@ -55,10 +72,9 @@ def render_report(
     view: optuna.Study,
     importance: dict[str, float],
     dataset: Dataset,
-    on_dev: Outcomes | None,
+    shown: Predictions,
 ) -> str:
-    """`on_dev` holds the winner's predictions from before any refit."""
-    winner, problem = study.runs[conclusion.choice.winner], dataset.problem
+    winner, problem, on_dev = study.runs[conclusion.choice.winner], dataset.problem, shown.dev
     per_class = problem.per_class(on_dev.predicted, dataset.dev.targets) if on_dev else []
     confusions = problem.confusions(on_dev.predicted, dataset.dev.targets) if on_dev else []
     figures = {"Best score over time": [plots.best_over_time(study)]}
@@ -68,6 +84,11 @@ def render_report(
         figures["Parameter importance"] = [plots.importance_bars(importance)]
     figures.update(plots.parameter_plots(study, view))
     figures["Learning curves"] = [plots.learning_curves(study, winner)]
+    name, rows, outcomes = ("test", dataset.test, shown.test) if shown.test else ("dev", dataset.dev, on_dev)
+    if rows and outcomes and outcomes.certainty is not None:
+        is_right = ~problem.mistakes(outcomes.predicted, rows.targets)
+        figures[f"Precision against coverage, on {name}"] = [plots.precision_curve(outcomes.certainty, is_right)]
+        figures[f"Reliability, on {name}"] = [plots.reliability(outcomes.certainty, is_right)]
 
     environment = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
     environment.filters["cell"] = _cell
@@ -84,8 +105,10 @@ def render_report(
         leaderboard=tables.leaderboard(study, _LEADERBOARD_ROWS, winner, is_final=True),
         front=study.settings.latency and tables.front_table(study),
         figures={title: list(map(_embed, group)) for title, group in figures.items()},
-        per_class=per_class and (list(per_class[0]), [row.values() for row in per_class]),
+        per_class=_class_table(dataset.dev, on_dev, problem),
+        test_per_class=_class_table(dataset.test, shown.test, problem),
         confusion=confusions and _embed(plots.confusion_matrix(confusions, per_class)),
-        mistakes=on_dev and _mistakes(dataset, on_dev),
+        mistakes=on_dev and _mistakes(dataset.dev, on_dev, problem),
+        doubts=shown.left_out and _mistakes(*shown.left_out, problem),
         plotly=get_plotlyjs(),
     )

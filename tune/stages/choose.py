@@ -3,10 +3,10 @@
 from functools import cache
 
 from cls_core.scoring.problem import Outcomes
+from cls_core.scoring.uncertainty import metric_scorer
 from tune.stages.agenda import Stage
 from tune.stages.contest import Contest
 from tune.stages.recipes import without_dev
-from tune.stages.uncertainty import metric_scorer
 from tune.study.runs import Choice, Kind, Run, State
 
 _FRESH_SEED_OFFSET = 1000

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cls_core.scoring.problem import Outcomes
-from tune.stages.uncertainty import Difference, Scorer, smooth_scorer
+from cls_core.scoring.uncertainty import Difference, Scorer, smooth_scorer
 from tune.study.runs import Evidence, Gain
 
 # From this many rows on, the metric itself is precise enough to choose by.
@@ -67,7 +67,7 @@ class Contest:
         if not self.base or len([index for index in rounds if index]) < (1 if self.has_folds else 2):
             return None
         evidence = Evidence.FOLDS if self.has_folds else Evidence.SEEDS
-        return self._difference(winner, self.base, rounds, self.scorer).as_gain(evidence, self.contenders)
+        return Gain.of(self._difference(winner, self.base, rounds, self.scorer), evidence, self.contenders)
 
     def _judge(self, alive: list[str], done: int) -> tuple[str, list[str]]:
         """The leader, and those that could still take its place."""

@@ -9,6 +9,7 @@ from typing import Any
 
 from cls_core.config.schema import Resolved, RunConfig
 from cls_core.scoring.problem import Calibration
+from cls_core.scoring.uncertainty import Difference
 from cls_core.training.record import Evaluation, Goal, Merit, Variant
 from tune.study.space import Point
 
@@ -184,6 +185,14 @@ class Gain:
     # The least gain that remains when any one row is left out, and whether its interval still lies above zero.
     without_one_row: float | None = None
     is_robust: bool = True
+
+    @classmethod
+    def of(cls, difference: Difference, evidence: Evidence, contenders: int = 1) -> "Gain":
+        interval = difference.interval(contenders)
+        if interval[0] <= 0:
+            return cls(difference.value, evidence, interval)
+        rest = difference.without_best_row.value if len(difference.targets) > 1 else 0.0
+        return cls(difference.value, evidence, interval, rest, difference.is_gain(contenders))
 
 
 @dataclass(frozen=True)

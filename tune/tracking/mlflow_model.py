@@ -25,7 +25,7 @@ _WEIGHTS = Path("artifacts") / "model" / WEIGHTS
 
 def _signature(description: Description, columns: list[str]) -> Any:
     from mlflow.models import ModelSignature
-    from mlflow.types.schema import Array, ColSpec, DataType, Schema
+    from mlflow.types.schema import Array, ColSpec, DataType, ParamSchema, ParamSpec, Schema
 
     problem = description.problem
     kinds = {bool: DataType.boolean, int: DataType.long, float: DataType.double, str: DataType.string}
@@ -36,7 +36,8 @@ def _signature(description: Description, columns: list[str]) -> Any:
     outputs: list[Any] = [ColSpec(label, "label", required=False), ColSpec(score, "score", required=False)]
     # Of several text columns, a row needs only one.
     inputs: list[Any] = [ColSpec(DataType.string, name, required=len(columns) == 1) for name in columns]
-    return ModelSignature(Schema(inputs), Schema(outputs))
+    params = [ParamSpec("top_k", DataType.long, 0), ParamSpec("min_precision", DataType.double, 0.0)]
+    return ModelSignature(Schema(inputs), Schema(outputs), ParamSchema(params))
 
 
 def _build(folder: Path, scratch: Path, run_id: str, model_id: str) -> Path:

@@ -19,8 +19,10 @@ class Classifier(PythonModel):
 
     def predict(self, context: Any, model_input: pd.DataFrame, params: dict[str, Any] | None = None) -> pd.DataFrame:
         texts = model_input.reindex(columns=self.columns).astype(object)
-        predictions = self.predictor.predict(texts.where(texts.notna(), None).to_numpy().tolist())
-        return pd.DataFrame(predictions, columns=["label", "score"], dtype=object)
+        # MLflow gives every parameter a value, and 0 stands for not asked.
+        options: dict[str, Any] = {name: (params or {}).get(name) or None for name in ("top_k", "min_precision")}
+        predictions = self.predictor.predict(texts.where(texts.notna(), None).to_numpy().tolist(), **options)
+        return pd.DataFrame(predictions, columns=None if predictions else ["label", "score"], dtype=object)
 
 
 set_model(Classifier())

@@ -77,6 +77,10 @@ class GraphTask(Task[GraphConfig, GraphBert]):
         return GraphBert(config, schema, problem.outputs)
 
     def read_inputs(self, network: GraphBert, source: Source, block_rows: int) -> Iterator[Inputs]:
+        if source.keep:
+            raise InputError(
+                "A node's prediction always has its id, and a graph has no other columns. Leave out --keep."
+            )
         graph = _read_for(network, source.path, source.encoding).graph
         for first in range(0, len(graph.ids), block_rows):
             yield Nodes(graph, np.arange(first, min(first + block_rows, len(graph.ids))))

@@ -35,14 +35,26 @@ _E5_NAME = re.compile(r"(^|[/-])e5-(small|base|large)(?!.*instruct)", re.IGNOREC
 
 
 @contextmanager
-def _loading(name: str) -> Iterator[None]:
-    """Keeps the library's load reports quiet, and words its errors."""
+def quietly() -> Iterator[None]:
+    """Without transformers' load reports and progress bars."""
     logging = transformers.utils.logging
     verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
         yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    """Words the library's errors."""
+    try:
+        with quietly():
+            yield
     except (InputError, MemoryError):
         raise
     except Exception as error:  # the hub, the file formats and each model class raise their own types
@@ -50,10 +62,6 @@ def _loading(name: str) -> Iterator[None]:
             f"model.name: {name} could not be loaded ({first_line(error)}). Give a Hugging Face name that this "
             "machine can reach, or a folder written by save_pretrained. Models that bring their own code are not run."
         ) from error
-    finally:
-        logging.set_verbosity(verbosity)
-        if had_bars:
-            logging.enable_progress_bar()
 
 
 @dataclass(eq=False)

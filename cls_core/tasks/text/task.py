@@ -11,8 +11,9 @@ from cachetools import LRUCache, cached
 
 from cls_core.config.fields import Role
 from cls_core.config.schema import TextConfig
+from cls_core.data.assembling import read_text_dataset
 from cls_core.data.dataset import Columns, Dataset, Inputs, Split
-from cls_core.data.reading import Source, read_labelled_texts, read_text_dataset, read_texts
+from cls_core.data.reading import Source, read_labelled_texts, read_texts
 from cls_core.data.texts import Texts, texts_from_values
 from cls_core.runtime.errors import InputError, Problems
 from cls_core.runtime.files import digest

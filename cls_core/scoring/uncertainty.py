@@ -1,4 +1,4 @@
-"""How far a score, or the difference between two candidates' scores, could be off."""
+"""How far a score, or the difference between two models' scores, could be off."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +9,6 @@ from scipy.special import stdtrit
 
 from cls_core.scoring.metrics import direction
 from cls_core.scoring.problem import Outcomes, Problem
-from tune.study.runs import Evidence, Gain
 
 _RESAMPLES = 200
 # Beyond this many different rows, only those with the largest losses are left out in turn.
@@ -39,7 +38,7 @@ def standard_error(outcomes: Outcomes, targets: np.ndarray, scorer: Scorer) -> f
 
 @dataclass(frozen=True)
 class Difference:
-    """One candidate's score less another's, over runs that are paired by seed and scored on the same rows."""
+    """One model's score less another's, over runs that are paired by seed and scored on the same rows."""
 
     ours: Sequence[Outcomes]
     theirs: Sequence[Outcomes]
@@ -83,6 +82,7 @@ class Difference:
         margin = float(stdtrit(freedom, 1 - 0.025 / max(contenders, 1))) * self.error
         return self.value - margin, self.value + margin
 
+    @cached_property
     def without_best_row(self) -> "Difference":
         """Without the one row that favours ours most."""
         runs, everyone = [*self.ours, *self.theirs], np.arange(len(self.targets))
@@ -96,11 +96,7 @@ class Difference:
         ours, theirs = ([run.take(rest) for run in side] for side in (self.ours, self.theirs))
         return replace(self, ours=ours, theirs=theirs, targets=self.targets[rest])
 
-    def as_gain(self, evidence: Evidence, contenders: int = 1) -> Gain:
-        interval = self.interval(contenders)
-        if interval[0] <= 0:
-            return Gain(self.value, evidence, interval)
-        rest = self.without_best_row() if len(self.targets) > 1 else None
-        return Gain(
-            self.value, evidence, interval, rest.value if rest else 0.0, bool(rest and rest.interval(contenders)[0] > 0)
-        )
+    def is_gain(self, contenders: int = 1) -> bool:
+        """Whether the interval lies above zero, and still does without any one row."""
+        is_above = len(self.targets) > 1 and self.interval(contenders)[0] > 0
+        return is_above and self.without_best_row.interval(contenders)[0] > 0

@@ -1,0 +1,67 @@
+"""Train a small model on a larger one's predictions: `python -m cls_core.distill`, or the function `distill`."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from cls_core import load
+from cls_core.runtime.cli import add_set_option, run_command, say
+from cls_core.runtime.terminal import format_metrics
+
+if TYPE_CHECKING:
+    from cls_core.models.training_run import Trained
+
+
+def distill(
+    model_dir: str | Path,
+    *,
+    data: str | Path,
+    out: str | Path,
+    unlabelled: str | Path | None = None,
+    overrides: Mapping[str, Any] | None = None,
+) -> Trained:
+    """`overrides` set the student's config, such as `model.name` or `model.layers`."""
+    from cls_core.config.files import flatten, load_config
+    from cls_core.models.distilling import smallest_encoder, student_settings, taught
+    from cls_core.models.training_run import run_training
+    from cls_core.tasks.catalogue import prepare_dataset, read_dataset
+
+    teacher, changes = load(model_dir), flatten(overrides or {})
+    config = load_config(None, {**student_settings(teacher), **changes}, data)
+    dataset = read_dataset(config)
+    config = config.replace({} if "model.name" in changes else {"model.name": smallest_encoder(dataset)})
+    prepare_dataset(dataset, [config])  # before the teacher's long pass
+    dataset = prepare_dataset(taught(dataset, teacher, unlabelled), [config])
+    say(dataset.describe())
+    if teacher.config.data.fold_dev:
+        say("The teacher was trained on dev too, so only test scores the student fairly.")
+    return run_training(config, dataset, Path(out))
+
+
+def _main(arguments: argparse.Namespace) -> None:
+    from cls_core.config.files import parse_assignments
+
+    options = {name: getattr(arguments, name) for name in ("data", "out", "unlabelled")}
+    student = distill(arguments.model_dir, overrides=parse_assignments(arguments.set), **options)
+    for split in ("dev", "test"):
+        if split in student.metrics:
+            print(f"{split}: {format_metrics(student.metrics[split])}")
+    print(f"model: {student.folder}")
+    say(f"Next: python -m cls_core.evaluate {student.folder} FILE --against {arguments.model_dir}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(
+        prog="python -m cls_core.distill", description="Train a small, fast student on a model's predictions."
+    )
+    parser.add_argument("model_dir", metavar="MODEL_DIR", help="the teacher")
+    parser.add_argument(
+        "--data", required=True, metavar="PATH", help="the labelled data: one file, or a folder of splits"
+    )
+    parser.add_argument("--unlabelled", metavar="FILE", help="further texts; any labels in it are not read")
+    parser.add_argument("--out", required=True, metavar="DIR", help="the student's model folder")
+    add_set_option(parser)
+    run_command(parser, _main)

@@ -1,0 +1,98 @@
+"""Why a model said what it said: the words whose removal moves its answer, and the nearest training rows."""
+
+import re
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from cls_core.data.dataset import Split
+from cls_core.data.splitting import sample_rows
+from cls_core.data.texts import Texts
+from cls_core.runtime.device import Runtime
+from cls_core.runtime.errors import InputError
+from cls_core.scoring.problem import Problem
+from cls_core.tasks.catalogue import read_dataset
+from cls_core.tasks.interface import Network
+from cls_core.tasks.saved_model import Description
+from cls_core.training.inference import infer
+
+# In scripts without spaces, each character.
+_WORD = re.compile(r"[\u3040-\u30ff\u4e00-\u9fff]|(?:(?![\u3040-\u30ff\u4e00-\u9fff])[\w'’])+")
+# A longer text is removed several words at a time, which keeps its cost to this many predictions.
+_MOST_SPANS = 100
+_WORDS_SHOWN, _ROWS_SHOWN, _MOST_TRAINING_ROWS = 5, 3, 10_000
+
+
+class Explainer:
+    """It reads the model's training data once, if that is still where the config says."""
+
+    def __init__(self, network: Network, runtime: Runtime, description: Description) -> None:
+        self.network, self.runtime, self.description = network, runtime, description
+
+    def _spans(self, texts: list[str]) -> list[tuple[int, int, int]]:
+        """Each one's column, start and end."""
+        spans = []
+        for column, text in enumerate(texts):
+            words = list(_WORD.finditer(text))
+            size = max(1, -(-len(words) * len(texts) // _MOST_SPANS))
+            spans += [(column, words[i].start(), words[i : i + size][-1].end()) for i in range(0, len(words), size)]
+        return spans
+
+    def _words(self, texts: list[str]) -> dict[str, list[dict[str, Any]]]:
+        """A word's weight is what the answer's log-odds, or a regression's value, lose without it."""
+        spans, columns = self._spans(texts), tuple([text] for text in texts)
+        for column, start, end in spans:
+            for index, text in enumerate(texts):
+                columns[index].append(f"{text[:start]} {text[end:]}" if index == column else text)
+        logits = infer(self.network, self.network.encode(Texts(columns)), self.runtime).astype(float)
+        problem = self.description.problem
+        support = problem.evidence(problem.scores(logits, self.description.calibration))
+        weights = support[0] - support[1:]
+        ranked = [
+            {"word": texts[spans[index][0]][slice(*spans[index][1:])], "weight": round(float(weights[index]), 4)}
+            for index in np.argsort(-weights, kind="stable")
+        ]
+        helping, against = [w for w in ranked if w["weight"] > 0], [w for w in reversed(ranked) if w["weight"] < 0]
+        return {"for": helping[:_WORDS_SHOWN], "against": against[:_WORDS_SHOWN]}
+
+    def _directions(self, texts: Any) -> torch.Tensor:
+        features = infer(self.network, self.network.encode(texts), self.runtime, None, self.network.features)
+        return functional.normalize(torch.from_numpy(features) - self.network.head.centre.cpu(), dim=1)
+
+    @cached_property
+    def _training_rows(self) -> tuple[Split, Problem, torch.Tensor] | None:
+        config = self.description.config
+        try:
+            dataset = read_dataset(config)
+        except InputError:
+            return None
+        rows = dataset.known if config.data.fold_dev else dataset.train
+        rows = rows.take(sample_rows(rows, dataset.problem, _MOST_TRAINING_ROWS))
+        return rows, dataset.problem, self._directions(rows.inputs)
+
+    def _nearest(self, direction: torch.Tensor) -> list[dict[str, Any]]:
+        assert self._training_rows is not None
+        rows, problem, directions = self._training_rows
+        likeness, found = (directions @ direction).topk(min(_ROWS_SHOWN, len(rows)))
+        return [
+            {
+                "text": rows.inputs.describe(row),
+                "label": problem.spell(rows.targets[row]),
+                "line": None if rows.lines is None else int(rows.lines[row]),
+                "similarity": round(value, 4),
+            }
+            for value, row in zip(likeness.tolist(), found.tolist(), strict=True)
+        ]
+
+    def explain(self, inputs: Any) -> list[dict[str, Any]]:
+        if not isinstance(inputs, Texts):
+            raise InputError("Only a text model has words to explain by. Leave out --explain.")
+        found = [{"words": self._words(list(texts))} for texts in zip(*inputs.columns, strict=True)]
+        if self._training_rows is None:
+            return found
+        directions = self._directions(replace(inputs, kept={}))
+        return [{**entry, "nearest": self._nearest(row)} for entry, row in zip(found, directions, strict=True)]

@@ -1,0 +1,119 @@
+"""Turns an exported ONNX graph's encoder into 8-bit weights, and measures what that costs on labelled rows."""
+
+import logging
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from cls_core.data.dataset import Split
+from cls_core.data.splitting import sample_rows
+from cls_core.data.texts import Texts
+from cls_core.models.onnx_export import GRAPH, Exportable, open_session
+from cls_core.runtime.errors import InputError, WorkFailed
+from cls_core.scoring.metrics import direction
+from cls_core.scoring.problem import Problem
+from cls_core.tasks.catalogue import read_dataset
+
+MOST_LOSS = 0.01
+_MOST_ROWS, _BATCH_ROWS = 1000, 8
+
+
+@dataclass(frozen=True)
+class Quantised:
+    """Each pair is before and after."""
+
+    rows: str
+    megabytes: tuple[float, float]
+    texts_per_second: tuple[float, float]
+    metric: str
+    scores: tuple[float, float]
+    # The share of predictions that changed or, for a regression, their mean change.
+    change: float
+
+    def describe(self) -> str:
+        return (
+            f"size: {self.megabytes[0]:,.1f} MB, now {self.megabytes[1]:,.1f} MB\n"
+            f"speed: {self.texts_per_second[0]:,.0f} texts/s, now {self.texts_per_second[1]:,.0f}\n"
+            f"{self.metric} on {self.rows}: {self.scores[0]:.4f}, now {self.scores[1]:.4f}\n"
+            f"change in predictions: {self.change:.4f}"
+        )
+
+
+def check_rows(model: Exportable, data: str | Path | None) -> tuple[Split, Problem, str]:
+    """Rows that the model was not trained on: those of `data`, or else its own test or dev rows."""
+    if data is not None:
+        split, problem, _ = model.predictor.read_labelled(data)
+        name = f"rows of {data}"
+    else:
+        remedy = "Give labelled rows that it was not trained on with --data FILE."
+        try:
+            dataset = read_dataset(model.description.config)
+        except InputError as error:
+            raise InputError(f"int8 is checked on the model's data, which cannot be read: {error} {remedy}") from None
+        if not dataset.test and model.config.data.fold_dev:
+            raise InputError(
+                f"int8 is checked on held-out rows, and {model.folder} was trained on all its data. {remedy}"
+            )
+        split, problem = dataset.test or dataset.dev, dataset.problem
+        name = "test rows" if dataset.test else "dev rows"
+        if problem.names != model.description.problem.names:
+            raise InputError(f"The data of {model.folder} has other labels now. {remedy}")
+    split = split.take(sample_rows(split, problem, _MOST_ROWS))
+    return split, problem, f"{len(split):,} {name}"
+
+
+def _run(model: Exportable, path: Path, texts: Texts) -> tuple[np.ndarray, float]:
+    """The scores, and the texts per second. Like-sized texts go together, so that little is padding."""
+    session, order = open_session(path), np.argsort([len(texts.describe(row)) for row in range(len(texts))])
+    feeds = [model.feed(texts.take(order[start : start + _BATCH_ROWS])) for start in range(0, len(order), _BATCH_ROWS)]
+    started = time.perf_counter()
+    scores = np.concatenate([session.run(["scores"], feed)[0] for feed in feeds])
+    return scores[np.argsort(order)].astype(float), len(texts) / (time.perf_counter() - started)
+
+
+def _write_int8(model: Exportable, source: Path, target: Path) -> None:
+    import onnx
+    from onnxruntime.quantization import QuantType, quantize_dynamic
+
+    graph = onnx.load(source)
+    # The exporter's notes on shapes do not all survive the quantiser's own inference.
+    del graph.graph.value_info[:]
+    # The head stays in fp32: a kernel head's large weights cancel each other, which 8 bits cannot follow.
+    products = [node for node in graph.graph.node if node.op_type in ("MatMul", "Gemm", "Gather")]
+    last_norm = max(index for index, node in enumerate(graph.graph.node) if node.op_type == "LayerNormalization")
+    encoder = {node.name for node in list(graph.graph.node)[:last_norm]}
+    logging.disable(logging.WARNING)
+    try:
+        names = [node.name for node in products if node.name in encoder]
+        quantize_dynamic(
+            graph, target, ["MatMul", "Gather"], True, weight_type=QuantType.QInt8, nodes_to_quantize=names
+        )
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def quantise(model: Exportable, out: Path, rows: tuple[Split, Problem, str]) -> Quantised:
+    """Replace the graph in `out`, unless that loses more than a point."""
+    split, problem, name = rows
+    assert isinstance(split.inputs, Texts)
+    paths, calibration = (out / GRAPH, out / f"int8-{GRAPH}"), model.description.calibration
+    _write_int8(model, *paths)
+    runs = [_run(model, path, split.inputs) for path in paths]
+    before, after = (problem.decide(scores, calibration) for scores, _ in runs)
+    # A point means nothing for a loss or a squared error.
+    asked = model.config.train.metric
+    metric = problem.choose_metric(asked if asked and direction(asked) > 0 else None)
+    sizes = [sum(file.stat().st_size for file in out.glob(f"{path.name}*")) / 1e6 for path in paths]
+    scores = [problem.measure(predicted, split.targets)[metric] for predicted in (before, after)]
+    change = float(np.mean(problem.mistakes(after, before) if problem.names else np.abs(after - before)))
+    found = Quantised(name, (sizes[0], sizes[1]), (runs[0][1], runs[1][1]), metric, (scores[0], scores[1]), change)
+    if scores[0] - scores[1] > MOST_LOSS + 1e-9:
+        raise WorkFailed(
+            f"int8 loses more than a point, so it was not kept. Export without --int8.\n{found.describe()}"
+        )
+    for file in out.glob(f"{GRAPH}*"):
+        file.unlink()
+    paths[1].rename(paths[0])
+    return found
