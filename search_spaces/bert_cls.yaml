@@ -22,10 +22,9 @@ space:
 search:
   trials: auto
   pruner: median
-  start:                         # each on the best encoder that there is time for; the later ones suit large data
-    - {<<: &usual {model.head: kernel, model.pool_layers: top, model.pooling: mean, train.contrastive: 0.5, train.batch_size: 16},
-       train.lr: 1e-4, train.freeze: 0.25, train.epochs: 4}
-    - {<<: *usual, train.lr: 2e-4, train.freeze: 0.5, train.epochs: 3}
-    - {<<: *usual, train.lr: 1.5e-4, train.freeze: 0.25, train.epochs: 2, train.batch_size: 32}
-    - {<<: *usual, train.lr: 2e-4, train.freeze: 0.75, train.epochs: 2, train.batch_size: 32}
-    - {<<: *usual, train.lr: 1e-4, train.freeze: 0.5, train.epochs: 1, train.batch_size: 32}
+  start:                         # each on the best encoder that there is time for
+    - {<<: &usual {model.head: kernel, model.pool_layers: top, model.pooling: mean, train.contrastive: 0.5, train.lr: 1e-4},
+       train.freeze: 0.5, train.epochs: 1, train.batch_size: 32}
+    - {<<: *usual, train.freeze: 0.5, train.epochs: 2, train.batch_size: 16}
+    - {<<: *usual, train.freeze: 0.25, train.epochs: 4, train.batch_size: 16}
+    - {<<: *usual, train.freeze: 0.75, train.epochs: 2, train.batch_size: 32, train.lr: 2e-4}

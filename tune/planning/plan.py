@@ -21,7 +21,7 @@ from tune.study.runs import short_name
 
 _FOLDS, _MOST_ROWS_FOR_FOLDS = 5, 5000
 # `trials: auto` allows this many seconds for each square root of the data's size in characters, within limits.
-_SECONDS_PER_ROOT, _SECONDS_RANGE = 1.0, (120, 780)
+_SECONDS_PER_ROOT, _SECONDS_RANGE = 1.0, (120, 600)
 _SLOWDOWN_WITHOUT_BF16 = 2.5
 # Multiplications per second of one core with bf16, until runs have been timed.
 _GUESSED_SPEED = 1e11

@@ -1,15 +1,21 @@
 """Which finalist is really best, and is it better than base? Folds or fresh seeds, while the answer is open."""
 
+from dataclasses import replace
 from functools import cache
+
+import numpy as np
 
 from cls_core.scoring.problem import Outcomes
 from cls_core.scoring.uncertainty import metric_scorer
+from cls_core.training.record import Merit
 from tune.stages.agenda import Stage
 from tune.stages.contest import Contest
 from tune.stages.recipes import without_dev
 from tune.study.runs import Choice, Kind, Run, State
 
 _FRESH_SEED_OFFSET = 1000
+# How much of a frozen encoder's luck with a row is left after fine-tuning it.
+_LUCK_KEPT = 0.6
 
 
 class Choose(Stage):
@@ -17,11 +23,30 @@ class Choose(Stage):
 
     kinds = (Kind.CONFIRM,)
 
+    def _luck(self, run: Run) -> np.ndarray:
+        """For each known row, how much better than usual it suits the run's encoder; zeros where that is unknown.
+
+        One small dev set favours some encoder by chance. The screen has scored every row, and so shows by how much.
+        """
+        count, name = len(self.plan.dataset().known), run.config.flat().get("model.name")
+        screens = (screen for screen in self.study.ranked(Kind.SCREEN) if screen.point["model.name"] == name)
+        found = next(map(self.weights.outcomes, screens), None)
+        if found is None or len(found.credits) != count or not self.plan.refits or len(self.plan.datasets) > 1:
+            return np.zeros(count)
+        return _LUCK_KEPT * (found.credits - found.credits.mean())
+
+    def _fair_merit(self, run: Run) -> Merit:
+        luck = float(self._luck(run)[self.plan.dataset().dev_rows].mean()) if run.goal.smooth else 0
+        return run.merit[0] - luck, run.merit[1]
+
     def _finalists(self) -> dict[str, Run]:
         """Base first. A run that was cut short is never among them."""
         study, confirm, base = self.study, self.study.settings.confirm, self.study.base
-        trials = [trial for trial in study.ranked(Kind.TRIAL) if not trial.is_base][: confirm.top if confirm else 0]
-        others = sorted(trials + study.ranked(Kind.FROZEN)[:1], key=lambda run: run.merit, reverse=True)
+        trials = sorted(
+            (run for run in study.ranked(Kind.TRIAL) if not run.is_base), key=self._fair_merit, reverse=True
+        )
+        others = trials[: confirm.top if confirm else 0] + study.ranked(Kind.FROZEN)[:1]
+        others.sort(key=self._fair_merit, reverse=True)
         return {run.name: run for run in [*([base] if base and base.state is State.COMPLETE else []), *others]}
 
     @property
@@ -48,15 +73,16 @@ class Choose(Stage):
     def contest(self) -> Contest:
         study, plan, finalists = self.study, self.plan, self._finalists()
         dataset, confirm = plan.dataset(), study.settings.confirm
-        if self._folds:
-            rounds = [dataset.known.targets[plan.folds[fold][1]] for fold in self._folds]
-        else:
-            rounds = [dataset.dev.targets] * (confirm.seed_count if confirm else 0)
+        later = [plan.folds[fold][1] for fold in self._folds] or [dataset.dev_rows] * (
+            confirm.seed_count if confirm else 0
+        )
+        rows = [dataset.dev_rows, *later]
 
         @cache
         def outcomes(name: str, index: int) -> Outcomes | None:
             run = self._stored(finalists[name], index)
-            return self.weights.outcomes(run) if run and run.state is State.COMPLETE else None
+            found = self.weights.outcomes(run) if run and run.state is State.COMPLETE else None
+            return found and replace(found, credits=found.credits - self._luck(finalists[name])[rows[index]])
 
         base = study.base if study.base and study.base.name in finalists else None
         return Contest(
@@ -64,7 +90,7 @@ class Choose(Stage):
             base=base.name if base else None,
             base_may_win=bool(base and study.may_win(base)),
             outcomes=outcomes,
-            targets=[dataset.known.targets[dataset.dev_rows], *rounds],
+            targets=[dataset.known.targets[part] for part in rows],
             has_folds=bool(self._folds),
             scorer=metric_scorer(dataset.problem, study.metric),
             contenders=len(study.of_kind(Kind.TRIAL, Kind.SCREEN)) - 1,
@@ -81,7 +107,8 @@ class Choose(Stage):
         if not settled or study.choice() or leader is None:
             return None
         finalists = self._finalists()
-        if not study.settings.confirm or len(finalists) < 2 or leader.name not in finalists:
+        is_contested = len(finalists) > 1 and leader.kind is not Kind.SCREEN and leader.state is State.COMPLETE
+        if not study.settings.confirm or not is_contested:
             study.choose(Choice(study.basis(), leader.name))
             return None
         contest = self.contest()

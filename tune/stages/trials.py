@@ -15,7 +15,8 @@ _NAME = "model.name"
 _SHORTLIST_GAP, _SHORTLIST_LENGTH = 0.015, 2
 # Where a number of trials is asked for, the shortlist still avoids one that takes more of the usual time than this.
 _LONGEST_TRIAL_SHARE = 0.75
-_TRIALS_BEFORE_RESERVING = 3
+# After so many trials, each slot keeps back the time of so many runs for the choose stage.
+_TRIALS_BEFORE_RESERVING, _RESERVED_RUNS = 3, 4
 
 
 def _findings(screen: Run) -> Point:
@@ -36,7 +37,7 @@ class Tune(Stage):
         return self.study.space.base.replace(point)
 
     def _has_time_for(self, point: Point) -> bool:
-        """For the trial, and then for a round of the choose stage and the delivery."""
+        """For the trial, and then for the choose stage and the delivery."""
         agenda, config = self.agenda, self._config(point)
         if self.plan.allowance is None:
             return True
@@ -44,8 +45,7 @@ class Tune(Stage):
         contenders = [config, *([leader.config] if leader else [])]
         reserve = max(map(agenda.delivery_estimate, contenders))
         if self.study.settings.confirm and len(self.study.trials) >= _TRIALS_BEFORE_RESERVING:
-            rounds = 2 if not self.plan.dataset().test else 1
-            reserve += min(rounds * max(map(agenda.estimate, contenders)), self.plan.allowance / 4)
+            reserve += min(_RESERVED_RUNS * max(map(agenda.estimate, contenders)), self.plan.allowance / 3)
         return agenda.allows(agenda.estimate(config) + reserve)
 
     def _is_wanted(self, point: Point) -> bool:
