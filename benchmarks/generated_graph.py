@@ -1,4 +1,4 @@
-"""Writes a random graph with communities. `python -m benchmarks.generated_graph FOLDER NODES` made the sample."""
+"""Writes a random graph with communities. `python -m benchmarks.generated_graph FOLDER NODES [SHARE]`."""
 
 import sys
 from pathlib import Path
@@ -8,18 +8,22 @@ import numpy as np
 _TOPICS = ("biology", "economics", "physics", "software")
 _FEATURES = 48
 _EDGES_PER_NODE = 2
-_SAME_TOPIC_SHARE = 0.75
 
 
-def write_graph(folder: Path, size: int, seed: int = 0) -> None:
-    """Features hint at a node's topic and most edges stay within one, so the best model needs both."""
+def write_graph(folder: Path, size: int, seed: int = 0, same_topic_share: float = 0.75) -> None:
+    """Features hint at a node's topic and most edges stay within one, so the best model needs both.
+
+    With a negative share, that many edges lead to the next topic instead, so neighbours tend to differ.
+    """
     random = np.random.default_rng(seed)
     topics = np.arange(size) % len(_TOPICS)
     on_topic = np.arange(_FEATURES) % len(_TOPICS) == topics[:, None]
     features = (random.random((size, _FEATURES)) < np.where(on_topic, 0.2, 0.07)).astype(int)
     sources, targets = random.integers(size, size=(2, _EDGES_PER_NODE * size))
     same_topic = (targets - topics[targets] + topics[sources]) % size
-    targets = np.where(random.random(len(sources)) < _SAME_TOPIC_SHARE, same_topic, targets)
+    if same_topic_share < 0:
+        same_topic = (same_topic + 1) % size
+    targets = np.where(random.random(len(sources)) < abs(same_topic_share), same_topic, targets)
     splits = random.choice(["train", "val", "test"], size, p=[0.2, 0.4, 0.4])
     tables = {
         "node": ([f"n{node}", *map(str, features[node]), _TOPICS[topics[node]]] for node in range(size)),
@@ -33,4 +37,4 @@ def write_graph(folder: Path, size: int, seed: int = 0) -> None:
 
 
 if __name__ == "__main__":
-    write_graph(Path(sys.argv[1]), int(sys.argv[2]))
+    write_graph(Path(sys.argv[1]), int(sys.argv[2]), 0, *map(float, sys.argv[3:]))

@@ -36,7 +36,7 @@ def prepare(data: str, task: str) -> dict[str, Any]:
     # Imports and the tokenizer cost the same at any size, and would flatter the ratio.
     task_for(config)
     if task == "text":
-        load_backbone(config.model.name).build_encoder(config.model)
+        load_backbone(config.model).build_encoder(config.model)
     started = time.perf_counter()
     prepare_dataset(read_dataset(config), [config])
     return {"seconds": time.perf_counter() - started}

@@ -17,18 +17,20 @@ if TYPE_CHECKING:
 _ROWS_SHOWN, _LISTS_SHOWN, _TEXT_CHARACTERS = 20, 10, 70
 
 
-def audit(data: str | Path, *, overrides: Mapping[str, Any] | None = None) -> Audit:
-    """Every labelled row of every split, the most doubtful first."""
+def audit(data: Any, *, overrides: Mapping[str, Any] | None = None) -> Audit:
+    """Every labelled row of every split, the most doubtful first. `data` is as in `train`."""
     from cls_core.config.files import flatten, load_config
     from cls_core.config.schema import TextConfig
+    from cls_core.data.frames import as_path
 
-    config = load_config(None, overrides, data)
-    if not isinstance(config, TextConfig):
-        raise InputError("An audit needs a pretrained encoder's view of the rows, and a graph has none.")
+    with as_path(data) as path:
+        config = load_config(None, overrides, path)
+        if not isinstance(config, TextConfig):
+            raise InputError("An audit needs a pretrained encoder's view of the rows, and a graph has none.")
 
-    from cls_core.models.auditing import audit_rows
+        from cls_core.models.auditing import audit_rows
 
-    return audit_rows(config, set(flatten(overrides or {})))
+        return audit_rows(config, set(flatten(overrides or {})))
 
 
 def format_audit(found: Audit) -> str:

@@ -26,6 +26,7 @@ def distill(
     """`overrides` set the student's config, such as `model.name` or `model.layers`."""
     from cls_core.config.files import flatten, load_config
     from cls_core.models.distilling import smallest_encoder, student_settings, taught
+    from cls_core.models.encoders import with_revisions
     from cls_core.models.training_run import run_training
     from cls_core.tasks.catalogue import prepare_dataset, read_dataset
 
@@ -33,6 +34,7 @@ def distill(
     config = load_config(None, {**student_settings(teacher), **changes}, data)
     dataset = read_dataset(config)
     config = config.replace({} if "model.name" in changes else {"model.name": smallest_encoder(dataset)})
+    config = with_revisions(config)
     prepare_dataset(dataset, [config])  # before the teacher's long pass
     dataset = prepare_dataset(taught(dataset, teacher, unlabelled), [config])
     say(dataset.describe())

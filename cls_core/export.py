@@ -3,7 +3,6 @@
 import argparse
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.util import find_spec
 from pathlib import Path
 
 from cls_core.runtime.cli import run_command
@@ -12,7 +11,7 @@ from cls_core.runtime.files import replacing
 
 
 @contextmanager
-def _new_folder(out: Path, option: str) -> Iterator[Path]:
+def new_folder(out: Path, option: str) -> Iterator[Path]:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} already holds something. Choose another {option} folder; nothing was changed.")
     with replacing(out.resolve()) as draft:
@@ -33,11 +32,12 @@ def export_onnx(
     With `int8` it prints what that changed on held-out rows: those of `data`, or the model's own.
     With `min_precision` the graph has a second output, `accepted`.
     """
-    if not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
-        raise InputError('ONNX export needs the `onnx` extra. In the clone, run: pip install ".[onnx]"')
-    with _new_folder(Path(out), "--onnx") as draft:
-        from cls_core.models.onnx_export import Exportable, write_onnx
-        from cls_core.models.quantising import check_rows, quantise
+    from cls_core.models.exports.onnx_running import require_packages
+
+    require_packages("onnx", "onnxruntime", "onnxscript")
+    with new_folder(Path(out), "--onnx") as draft:
+        from cls_core.models.exports.onnx_export import Exportable, write_onnx
+        from cls_core.models.exports.quantising import check_rows, quantise
 
         model = Exportable(Path(model_dir))
         rows = check_rows(model, data) if int8 else None
@@ -49,8 +49,8 @@ def export_onnx(
 
 def export_hf(model_dir: str | Path, out: str | Path) -> Path:
     """Write a folder that `SentenceTransformer` and `AutoModel` load, with a model card."""
-    with _new_folder(Path(out), "--hf") as draft:
-        from cls_core.models.hf_export import write_hf
+    with new_folder(Path(out), "--hf") as draft:
+        from cls_core.models.exports.hf_export import write_hf
 
         write_hf(Path(model_dir), draft)
     return Path(out)

@@ -9,7 +9,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
 
-from cls_core import load
+from cls_core import load, load_onnx
 from cls_core.data.formats.writing import check_output_file, write_csv
 from cls_core.runtime.cli import add_inference_options, positive_int, run_command
 from cls_core.runtime.errors import InputError
@@ -40,7 +40,11 @@ def _main(arguments: argparse.Namespace) -> None:
     if arguments.keep and arguments.text:
         raise InputError("--keep repeats a column of FILE, and --text has none. Leave out one of them.")
     options = {name: getattr(arguments, name) for name in ("top_k", "min_precision", "explain")}
-    model = load(arguments.model_dir, device=arguments.device, precision=arguments.precision)
+    is_onnx = Path(arguments.model_dir, "model.onnx").is_file()
+    if is_onnx and (arguments.device not in ("auto", "cpu") or arguments.precision != "auto"):
+        raise InputError("An ONNX export runs on the CPU as it was written. Leave out --device and --precision.")
+    runtime = {"device": arguments.device, "precision": arguments.precision}
+    model = load_onnx(arguments.model_dir) if is_onnx else load(arguments.model_dir, **runtime)
     if arguments.text:
         # Several --text options are one pair for a pair model, and separate texts otherwise.
         inputs = [arguments.text] if model.columns.is_pair else arguments.text
@@ -60,7 +64,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         prog="python -m cls_core.predict", description="Write one JSON line for each input row, in its order."
     )
-    parser.add_argument("model_dir", metavar="MODEL_DIR")
+    parser.add_argument("model_dir", metavar="MODEL_DIR", help="a model folder, or an ONNX export")
     parser.add_argument("file", metavar="FILE", nargs="?", help="a data file, a graph folder, or - for standard input")
     parser.add_argument("--text", action="append", help="a text to label; give it twice for a pair")
     parser.add_argument("--out", metavar="FILE", help="write here; a name ending in .csv gives a table")

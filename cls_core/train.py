@@ -15,24 +15,25 @@ if TYPE_CHECKING:
 
 
 def train(
-    config: str | Path | None = None,
+    config: str | Path | Mapping[str, Any] | None = None,
     *,
-    data: str | Path | None = None,
+    data: Any = None,
     out: str | Path = "model",
     overrides: Mapping[str, Any] | None = None,
 ) -> Trained:
-    """Train from a config file, with `overrides` (dotted or nested keys) laid over it, into `out`."""
+    """Train from a config file or dict, with `overrides` (dotted or nested keys) laid over it, into `out`.
+
+    `data` is a path, a DataFrame, a Dataset, or a dict of the last two by split.
+    """
     from cls_core.config.files import load_config
+    from cls_core.data.frames import as_path, is_path
 
-    run_config = load_config(config, overrides, data)
+    with as_path(data) as path:
+        run_config = load_config(config, overrides, path)
 
-    from cls_core.models.training_run import run_training
-    from cls_core.runtime.device import choose_device
-    from cls_core.tasks.catalogue import prepare_dataset, read_dataset
+        from cls_core.models.training_run import prepared, run_training
 
-    choose_device(run_config.train.device)
-    dataset = prepare_dataset(read_dataset(run_config), [run_config])
-    say(dataset.describe())
+        run_config, dataset = prepared(run_config, keeps_path=is_path(data))
     return run_training(run_config, dataset, Path(out))
 
 

@@ -9,6 +9,7 @@ import cls_core
 from cls_core.config.schema import CONFIG_CLASSES
 from cls_core.runtime.errors import Problems
 from tests.tiny import ROOT, command
+from tune.planning.request import Request
 from tune.planning.search_file import SEARCH_KEYS, read_search_file
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -40,7 +41,7 @@ def test_links_and_keys_exist(page):
 
 def test_the_example_search_file_is_valid():
     Path("example.yaml").write_text(blocks("search.md", "yaml")[0])
-    space = read_search_file("example.yaml", {}, None, problems := Problems()).space
+    space = read_search_file(Request("example.yaml"), problems := Problems()).space
     assert not problems.found and len(space.keys) == 7
 
 

@@ -5,10 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from cls_core.data.dataset import Split
+from cls_core.data.dataset import Dataset, Split
 from cls_core.models.folder import acceptance_files, write_metrics
 from cls_core.models.predictor import Predictor
 from cls_core.models.screening import screen_sample
+from cls_core.runtime.device import available_devices
 from cls_core.runtime.errors import WorkFailed
 from cls_core.runtime.files import write_file
 from cls_core.scoring.metrics import direction
@@ -26,24 +27,26 @@ from tune.study.runs import Choice, Conclusion, Evidence, Gain, Kind, Run, State
 
 def _predictor(agenda: Agenda, run: Run) -> Predictor:
     """On the device that was asked for, unless only the workers have it."""
-    return Predictor(agenda.weights.folder(run), device="cpu" if run.config.train.device == "cpu" else "auto")
+    device = run.config.train.device
+    return Predictor(agenda.weights.folder(run), device=device if device in available_devices() else "auto")
 
 
 def _on_test(agenda: Agenda, run: Run | None) -> Outcomes | None:
-    test = run and agenda.plan.dataset(run.config).test
-    if run is None or not test:
+    if run is None or not (dataset := agenda.plan.dataset(run.config)).test:
         return None
     if (outcomes := agenda.weights.outcomes(run, "test")) is None:
-        agenda.weights.save_outcomes(run, outcomes := _predictor(agenda, run).outcomes(test), "test")
+        outcomes = _predictor(agenda, run).outcomes(dataset.test, dataset.problem)
+        agenda.weights.save_outcomes(run, outcomes, "test")
     return outcomes
 
 
-def _on_dev(agenda: Agenda, winner: Run, dev: Split) -> Outcomes | None:
+def _on_dev(agenda: Agenda, winner: Run, dataset: Dataset) -> Outcomes | None:
     """None for a screen, which may have been fitted on dev."""
     if winner.config.data.fold_dev:
         return None
-    stored = agenda.weights.outcomes(winner)
-    return stored or (_predictor(agenda, winner).outcomes(dev) if agenda.weights.has(winner) else None)
+    if (stored := agenda.weights.outcomes(winner)) or not agenda.weights.has(winner):
+        return stored
+    return _predictor(agenda, winner).outcomes(dataset.dev, dataset.problem)
 
 
 def _store_held_out(agenda: Agenda, winner: Run, folder: Path) -> None:
@@ -119,7 +122,7 @@ def conclude(agenda: Agenda) -> Conclusion:
     problem, scorer = dataset.problem, metric_scorer(dataset.problem, study.metric)
     conclusion = stored or _judged(agenda, choice)
     winner = study.runs[conclusion.choice.winner]
-    on_dev, view = _on_dev(agenda, winner, dataset.dev), scored_view(study)
+    on_dev, view = _on_dev(agenda, winner, dataset), scored_view(study)
     importance = importances(study, view)
     if not stored:
         error = standard_error(on_dev, dataset.dev.targets, scorer) if on_dev else 0.0

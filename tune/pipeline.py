@@ -39,7 +39,7 @@ def run_study(plan: Plan, executor: Executor) -> SearchResult:
             else:
                 say(f"The study {plan.name} has no trials left to run. A higher --trials or time budget extends it.")
             conclusion = conclude(agenda)
-        return SearchResult.of(study, conclusion, tracked.model_uri)
+        return SearchResult.of(study, conclusion, tracked.model_uri, tracked.table_url)
 
 
 def _run_stages(agenda: Agenda, executor: Executor, tracked: Listener) -> None:

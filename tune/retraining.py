@@ -8,14 +8,14 @@ from typing import Any
 
 from cls_core.config.files import apply_overrides, flatten, parse_config
 from cls_core.config.schema import RunConfig
-from cls_core.models.training_run import Trained, run_training
+from cls_core.models.training_run import Trained, prepared, run_training
 from cls_core.runtime.cli import say
-from cls_core.runtime.device import choose_device
 from cls_core.runtime.errors import InputError
 from cls_core.runtime.files import digest, json_bytes, write_file
-from cls_core.tasks.catalogue import prepare_dataset, read_dataset
+from cls_core.tasks.catalogue import read_dataset
 from cls_core.tasks.saved_model import read_description
 from cls_core.training.record import Evaluation
+from tune.planning.plan import ALL_ROWS
 from tune.stages.deliver import calibrations_of
 from tune.stages.recipes import on_all_rows
 from tune.study.record import STUDIES, Study, study_lock
@@ -57,7 +57,7 @@ def _changed(config: RunConfig, changes: Mapping[str, Any], data: str | Path | N
 def _recipe(study: Study, trial: Run, is_unchanged: bool, fold_dev: bool, exact: bool) -> RunConfig:
     """The winner as it was delivered, unless something is changed: then dev stays out, to judge the change."""
     run = (study.delivered() if is_unchanged and trial is study.winner() else None) or trial
-    config = run.exact_config if exact else run.config
+    config = run.exact_config if exact else run.config.replace(ALL_ROWS)
     if not fold_dev or config.data.fold_dev:
         return config
     calibrations = calibrations_of(trial, study)
@@ -93,6 +93,15 @@ def _record(study: Study, trial: Run, trained: Trained, started: float) -> None:
     write_file(retrain_record(study, key), json_bytes(asdict(run)))
 
 
+def _without_test(study: Study) -> str:
+    base = study.definition.base
+    where = base.get("data.test") or f"the test file in {base['data.path']}"
+    return (
+        "The new data has no test split, and the study's belongs to the old data, so nothing is scored on test. "
+        f"To keep it, set data.test to {where}: its texts then stay out of training."
+    )
+
+
 def retrain_trial(
     name: str,
     number: int | None,
@@ -106,9 +115,9 @@ def retrain_trial(
     study = Study(name)
     trial = _choose_trial(study, number)
     config = _changed(_recipe(study, trial, not overrides and data is None, fold_dev, exact), flatten(overrides), data)
-    choose_device(config.train.device)
-    dataset = prepare_dataset(read_dataset(config), [config])
-    say(dataset.describe())
+    config, dataset = prepared(config)
+    if not dataset.test and study.definition.data["test"] != "None":
+        say(_without_test(study))
     default = (
         STUDIES / name / "retrained" / f"{trial.file_stem}-{digest([config.flat(), dataset.fingerprints, seeds])[:6]}"
     )

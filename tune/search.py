@@ -17,35 +17,44 @@ if TYPE_CHECKING:
 
 
 def _plan(
-    space: str | Path,
-    data: str | Path | None,
+    space: str | Path | Mapping[str, Any] | None,
+    data: Any,
     trials: int | None,
     name: str | None,
     overrides: Mapping[str, Any] | None,
     address: str | None,
+    from_study: str | None,
     executor: Executor | None = None,
 ) -> tuple[Plan, Executor]:
+    from cls_core.data.frames import kept_under
     from tune.execution.cluster import cluster_address
     from tune.execution.executors import OnRay
     from tune.planning.checks import make_plan
+    from tune.planning.request import Request
+    from tune.study.record import STUDIES
 
     executor = executor or OnRay(cluster_address(address))
     changes = {**(overrides or {}), **({} if trials is None else {"search.trials": trials})}
-    return make_plan(space, data, name, changes, executor.is_local), executor
+    request = Request(space, kept_under(STUDIES.parent / "data", data), name, changes, from_study)
+    return make_plan(request, executor.is_local), executor
 
 
 def search(
-    space: str | Path,
+    space: str | Path | Mapping[str, Any] | None = None,
     *,
-    data: str | Path | None = None,
+    data: Any = None,
     trials: int | None = None,
     name: str | None = None,
     overrides: Mapping[str, Any] | None = None,
     address: str | None = None,
+    from_study: str | None = None,
     executor: Executor | None = None,
 ) -> SearchResult:
-    """Run a study to its end, under ./mlruns. Called again, it continues, extends or just returns it."""
-    plan, executor = _plan(space, data, trials, name, overrides, address, executor)
+    """Run a study to its end, under ./mlruns. Called again, it continues, extends or just returns it.
+
+    `data` is a path, a DataFrame, a Dataset, or a dict of the last two by split. Those are kept under ./mlruns/data.
+    """
+    plan, executor = _plan(space, data, trials, name, overrides, address, from_study, executor)
 
     from tune.pipeline import run_study
 
@@ -67,7 +76,7 @@ def _describe(plan: Plan, executor: Executor) -> str:
 def _main(arguments: argparse.Namespace) -> None:
     from cls_core.config.files import parse_assignments
 
-    options = {name: getattr(arguments, name) for name in ("data", "trials", "name", "address")}
+    options = {name: getattr(arguments, name) for name in ("data", "trials", "name", "address", "from_study")}
     options["overrides"] = parse_assignments(arguments.set)
     if arguments.dry_run:
         print(_describe(*_plan(arguments.space, **options)))
@@ -76,6 +85,8 @@ def _main(arguments: argparse.Namespace) -> None:
     print(result.summary)
     if result.model_uri:
         print(f"\nMLflow model: {result.model_uri}")
+    if result.table_url:
+        print(f"The trials in MLflow: {result.table_url}")
 
 
 if __name__ == "__main__":
@@ -83,7 +94,8 @@ if __name__ == "__main__":
         prog="python -m tune.search",
         description="Search hyperparameters. The same command again continues or extends the study.",
     )
-    parser.add_argument("--space", required=True, help="a search file, or a shipped one such as bert_cls.yaml")
+    parser.add_argument("--space", help="a search file, a shipped one such as bert_cls.yaml, or a run config")
+    parser.add_argument("--from", dest="from_study", metavar="STUDY", help="start from what this study learned")
     parser.add_argument("--data", metavar="PATH", help="one file, or a folder of splits")
     parser.add_argument("--trials", type=positive_int, metavar="N", help="trials in all, base included")
     parser.add_argument("--name", metavar="STUDY", help="default: the space's stem, plus the data's")

@@ -17,6 +17,8 @@ from cls_core.runtime.files import moved
 
 HUB_PREFIX = "hf://"
 _SECTIONS = ("data", "model", "train", "adversarial")
+# Their values are mappings from the user's own names, and not groups of settings.
+_MAPPINGS = ("model.revisions", "train.class_weights")
 # What only a YAML file gives a meaning to: comments, anchors, aliases, tags, block texts and `key: value`.
 _FILE_SYNTAX = re.compile(r"^\s*([#&*!|>%@`,]|[-?:](\s|$)|---|\.\.\.)|\s#|:(\s|$)|^\s+$")
 
@@ -27,7 +29,7 @@ def flatten(content: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
         key = f"{prefix}{name}"
         if value is None and key in _SECTIONS:
             continue
-        found = flatten(value, f"{key}.") if isinstance(value, Mapping) else {key: value}
+        found = flatten(value, f"{key}.") if isinstance(value, Mapping) and key not in _MAPPINGS else {key: value}
         if repeated := found.keys() & settings.keys():
             raise InputError(f"{min(repeated)} is given twice, nested and dotted. Remove one.")
         settings.update(found)
@@ -150,17 +152,28 @@ def read_stored_config(path: Path) -> RunConfig:
     return parse_config(_stored_settings(settings, path), str(path))
 
 
+def is_run_config(content: Mapping[str, Any]) -> bool:
+    """As opposed to a search file."""
+    return any(str(key).partition(".")[0] in (*_SECTIONS, "format_version") for key in content)
+
+
+def run_settings(content: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    """A run config's dotted keys, up to date. Its relative paths start from the folder of `path`."""
+    settings = flatten(content)
+    return anchor_paths(_stored_settings(settings, path) if "format_version" in settings else settings, path.parent)
+
+
 def load_config(
-    path: str | Path | None = None, overrides: Mapping[str, Any] | None = None, data: str | Path | None = None
+    config: str | Path | Mapping[str, Any] | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    data: str | Path | None = None,
 ) -> RunConfig:
-    settings = flatten(read_yaml(Path(path))) if path else {}
-    if any(key.startswith(("base.", "space.")) for key in settings):
-        raise InputError(f"{path} is a search file. Run it with: python -m tune.search --space {path}")
-    if path:
-        stored = "format_version" in settings
-        settings = anchor_paths(_stored_settings(settings, Path(path)) if stored else settings, Path(path).parent)
-    source = " and ".join(filter(None, [str(path or ""), "--set" if overrides else ""])) or "config"
-    return parse_config(apply_overrides(settings, overrides, data), source)
+    name = "config" if isinstance(config, Mapping) else str(config or "")
+    content = config if isinstance(config, Mapping) else read_yaml(Path(config)) if config else {}
+    if any(key.startswith(("base.", "space.")) for key in flatten(content)):
+        raise InputError(f"{name} is a search file. Run it with: python -m tune.search --space {name}")
+    source = " and ".join(filter(None, [name, "--set" if overrides else ""])) or "config"
+    return parse_config(apply_overrides(run_settings(content, Path(name)), overrides, data), source)
 
 
 def config_yaml(config: RunConfig) -> bytes:

@@ -27,11 +27,14 @@ def upgrade(stored: Stored, version: Any, steps: Mapping[int, Callable[[Stored],
 def _config_1_to_2(settings: Settings) -> Settings:
     """Each new key gets the value under which the run stays what it was, whatever the key's default becomes."""
     added: Settings = {"train.stop_epoch": None, "train.smooth": False, "train.contrastive": 0.0}
+    added["data.sample_rows"] = None
     if settings.get("task") == "text":
         added.update(dict.fromkeys(("data.test_fraction", "data.group", "data.time", "data.weight")))
         added.update({"data.no_label": [], "data.similar_labels": "keep", "data.first_class": None, "data.sheet": None})
         added.update({"data.split_version": 1, "data.label_names": False})
-        added.update({"model.prefix": "", "model.head": "linear", "train.freeze": 0})
+        added.update({"model.revisions": {}, "model.prefix": "", "model.head": "linear", "train.freeze": 0})
+    else:
+        added.update({"model.feature_dropout": 0.0, "model.smoothing": 0.0, "train.self_training": 0.0})
     return {**added, **settings}
 
 

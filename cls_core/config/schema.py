@@ -9,7 +9,17 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
 from cls_core.config.fields import NotSearchable, Role, Section, When, dotted_fields, nest, section_of
-from cls_core.config.sections import Adversarial, Data, GraphData, GraphModel, TextData, TextModel, TextTrain, Train
+from cls_core.config.sections import (
+    Adversarial,
+    Data,
+    GraphData,
+    GraphModel,
+    GraphTrain,
+    TextData,
+    TextModel,
+    TextTrain,
+    Train,
+)
 
 
 class Resolved(Section):
@@ -126,6 +136,7 @@ class GraphConfig(RunConfig):
     task: Literal["graph"] = "graph"
     data: GraphData = GraphData()
     model: GraphModel = GraphModel()
+    train: GraphTrain = GraphTrain()
 
     # The settings of Zhang et al. (2020) for Cora.
     task_defaults: ClassVar[Mapping[str, Any]] = {
@@ -147,3 +158,4 @@ CONFIG_CLASSES: dict[str, type[TextConfig] | type[GraphConfig]] = {"text": TextC
 # The text task has every one of these keys.
 DATA_PATH_KEYS = TextConfig.keys_with(Role.DATA_PATH)
 PATH_KEYS = TextConfig.keys_with(Role.DATA_PATH, Role.MODEL_PATH)
+REVISIONS = "model.revisions"

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator
 
+from cls_core.config import own_metric
 from cls_core.config.fields import (
     Count,
     DropRate,
@@ -21,7 +22,23 @@ from cls_core.config.fields import (
 )
 
 ProblemKind = Literal["single_label", "multi_label", "regression"]
-Metric = Literal["accuracy", "macro_f1", "micro_f1", "kappa", "mcc", "loss", "pearson", "spearman", "mse"]
+Metric = (
+    Literal[
+        "accuracy",
+        "macro_f1",
+        "micro_f1",
+        "weighted_f1",
+        "kappa",
+        "mcc",
+        "roc_auc",
+        "average_precision",
+        "loss",
+        "pearson",
+        "spearman",
+        "mse",
+    ]
+    | Annotated[str, Field(pattern=own_metric.PATTERN)]
+)
 Column = str | int
 NAMED_LAYERS = ("top", "thirds")
 
@@ -54,6 +71,8 @@ class Data(Section):
     dev_fraction: Annotated[Fraction | None, Role.ROWS, _SAME_SCORE] = None
     """Share of train held out when there is no dev split. Left out: 20% of small data, 10% from 5,000
     rows, and at most 10,000 rows."""
+    sample_rows: Annotated[Annotated[Count, Field(ge=10)] | None, Role.ROWS, _SAME_SCORE] = None
+    """Use only so many of the train rows, and a fifth as many of dev. A search delivers its winner on all rows."""
     fold_dev: Annotated[bool, _SAME_SCORE] = False
     """Train on train and dev together and keep the last weights. A refitted winner's config has it."""
 
@@ -120,6 +139,8 @@ class TextModel(Section):
 
     name: Annotated[str, Field(min_length=1), Role.MODEL_PATH, Role.SHAPE] = "sentence-transformers/all-MiniLM-L6-v2"
     """A Hugging Face model name, a folder written by `save_pretrained`, or a clstune model folder to go on from."""
+    revisions: Annotated[dict[str, str], NotSearchable("it only says which upload a name means")] = {}  # noqa: RUF012
+    """For each Hugging Face name, its commit or tag. One that is left out is pinned to the latest when a run begins."""
     prefix: Annotated[str | None, Role.SHAPE] = None
     """Put before every text. Left out, the encoder's own, such as `query: ` for E5."""
     pooling: Annotated[Literal["cls", "pooler", "mean", "max", "attention"], Role.SHAPE] = "mean"
@@ -187,6 +208,10 @@ class GraphModel(Section):
     """Dropout on the embeddings and inside the layers."""
     attention_dropout: DropRate = 0.3
     """Dropout on the attention weights."""
+    feature_dropout: DropRate = 0.0
+    """Dropout on the nodes' features."""
+    smoothing: DropRate = 0.0
+    """How far a node's prediction follows its neighbours': the share that is passed on at each of ten hops."""
     residual: Annotated[Literal["none", "raw", "graph_raw"], Role.SHAPE] = "graph_raw"
     """Adds maps of the node's features (`raw`), or of its neighbourhood's, to each layer and the logits."""
 
@@ -220,15 +245,18 @@ class Train(Section):
     """Gradient clipping. `null`: none."""
     evals_per_epoch: Annotated[Count, _STEPPED] = 1
     """Dev evaluations per epoch; there is always one after the last step."""
-    metric: Annotated[Metric | None, _SAME_SCORE] = None
+    metric: Annotated[Metric | None, BeforeValidator(own_metric.named), _SAME_SCORE] = None
     """The dev metric that picks the weights and the trial. Left out: `accuracy`, `micro_f1` for
-    multi-label, `pearson` for regression."""
+    multi-label, `pearson` for regression. Your own is `module:function`, or `min:module:function`."""
     smooth: Annotated[bool, _SAME_SCORE] = False
     """Pick the weights and the trial by the smooth score, which a small dev set measures better than the metric."""
     patience: Annotated[Count | None, _STEPPED] = 3
     """Stop after this many evaluations without a better score. `null`: never."""
-    class_weights: Annotated[Literal["none", "balanced"], Role.PROBLEM_BOUND] = "none"
-    """`balanced` weighs each class by its inverse frequency (multi-label: each label's positives)."""
+    class_weights: Annotated[
+        Literal["none", "balanced"] | dict[Annotated[str, BeforeValidator(str)], Positive], Role.PROBLEM_BOUND
+    ] = "none"
+    """`balanced` weighs each class by its inverse frequency (multi-label: each label's positives). `{refund: 3}`
+    gives the weights by name, and 1 to the other classes."""
     contrastive: Annotated[NonNegative, _STEPPED] = 0.0
     """Weight of a term that draws together the features of a batch's rows with like targets."""
     optimizer: Annotated[Literal["adamw", "adam"], _STEPPED] = "adamw"
@@ -250,6 +278,11 @@ class Train(Section):
     fast: bool = True
     """`false` turns off packed batches, the cheaper dropout, the compact embedding table and kept activations."""
 
+    @property
+    def ranks_by_smooth(self) -> bool:
+        """A user's own metric has no smooth form, so it always decides."""
+        return self.smooth and not own_metric.is_own(self.metric)
+
 
 class TextTrain(Train):
     """Training, with the layers of a pretrained encoder that it leaves alone."""
@@ -257,6 +290,13 @@ class TextTrain(Train):
     freeze: Annotated[Whole | Fraction | Literal["all"], Role.LAYER_BOUND] = 0
     """How many lower layers stay frozen, with the embeddings: a number, or a share such as 0.5. With `all`
     there are no steps, and only the head is fitted."""
+
+
+class GraphTrain(Train):
+    """Training, with the nodes that have no label."""
+
+    self_training: NonNegative = 0.0
+    """Weight of a term that holds the nodes outside train, under dropout, to their own sharpened predictions."""
 
 
 class Adversarial(Section):

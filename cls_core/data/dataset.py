@@ -15,6 +15,8 @@ from cls_core.runtime.errors import printable
 from cls_core.runtime.files import digest
 from cls_core.scoring.problem import Problem
 
+# Rows sorted by length together, and so the rows that `predict` holds in memory.
+BLOCK_ROWS = 4096
 # What people call each split.
 SPLIT_NAMES = {
     "train": ("train", "training"),
@@ -105,6 +107,11 @@ class Columns:
     # Several where each label has a 0/1 column of its own.
     label: Column | tuple[Column, ...] | None = None
 
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Self:
+        label = stored["label"]
+        return cls(tuple(stored["text"]), tuple(label) if isinstance(label, list) else label)
+
     @property
     def is_pair(self) -> bool:
         return len(self.text) == 2
@@ -144,6 +151,7 @@ class Dataset:
             "dev": self.dev.fingerprint,
             "test": self.test.fingerprint if self.test else None,
             "labels": digest([str(name) for name in self.problem.names]),
+            **({"metric": further.version} if (further := self.problem.further) and further.version else {}),
         }
 
     def describe(self) -> str:
@@ -160,6 +168,11 @@ class Dataset:
 
     def with_notes(self, notes: Sequence[str]) -> Dataset:
         return replace(self, notes=tuple(dict.fromkeys([*self.notes, *map(printable, notes)])))
+
+
+def describe_part(part: str) -> str:
+    """A key of `Dataset.fingerprints`, in words."""
+    return "the metric's code" if part == "metric" else f"the {part} data"
 
 
 def array_digest(array: np.ndarray) -> str:

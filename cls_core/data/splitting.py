@@ -1,6 +1,7 @@
 """Holds rows out: always the same ones, with each group on one side, stratified or else the latest."""
 
 from collections import defaultdict
+from dataclasses import replace
 
 import numpy as np
 
@@ -125,3 +126,12 @@ def sample_rows(split: Split, problem: Problem, size: int) -> np.ndarray:
     order = np.random.default_rng(_SPLIT_SEED).permutation(len(split))
     first_of_stratum = np.unique(problem.strata(split.targets)[order], return_index=True)[1]
     return np.sort(np.concatenate([order[first_of_stratum], np.delete(order, first_of_stratum)])[:size])
+
+
+def sampled(dataset: Dataset, size: int | None) -> Dataset:
+    """As `data.sample_rows` asks."""
+    if size is None:
+        return dataset
+    limits = ((dataset.train, size), (dataset.dev, size // 5))
+    train, dev = (split.take(sample_rows(split, dataset.problem, most)) for split, most in limits)
+    return replace(dataset, train=train, dev=dev, aside=None)

@@ -17,7 +17,8 @@ def clean_text(cell: Any) -> str:
     if not isinstance(cell, str):
         if isinstance(cell, list | tuple | dict | bytes):
             raise ValueError(f"expected a text, found a {type(cell).__name__}. Give each text as one string")
-        return "" if cell is None or cell != cell else str(cell)
+        # By its spelling, since pandas' NA refuses to be compared.
+        return "" if str(cell) in ("None", "nan", "<NA>", "NaT") else str(cell)
     if len(cell) > MAX_CELL_CHARACTERS:
         raise ValueError(f"the text passes the limit of {MAX_CELL_CHARACTERS:,} characters. Shorten it")
     if not cell.isascii():
@@ -74,7 +75,7 @@ class Texts:
 
 
 def texts_from_values(values: Any, width: int) -> Texts:
-    if isinstance(values, str) or hasattr(values, "columns") or isinstance(values, dict):
+    if isinstance(values, str | dict):
         raise InputError('predict takes a list, such as ["one text"] or, for pairs, [("first", "second")].')
     columns: tuple[list[str], ...] = tuple([] for _ in range(width))
     for index, value in enumerate(values):

@@ -16,6 +16,7 @@ from cls_core.data.splitting import folds
 from cls_core.models.encoders import best_single_encoder
 from cls_core.models.screening import FROZEN
 from cls_core.runtime.cli import say
+from cls_core.runtime.display import Tabular
 from cls_core.tasks.catalogue import prepare_dataset
 from cls_core.training.kernel_ridge import LEAVE_OUT_ROWS, fit_kernel_head, leave_out
 from cls_core.training.loop import Trainer
@@ -27,7 +28,7 @@ _PASSES, _LEAST_TRUST = 3, 0.02
 
 
 @dataclass(frozen=True)
-class Audit:
+class Audit(Tabular):
     """What `audit` returns."""
 
     # For every labelled row, the most doubtful first: the file's own columns, `line`, `suggested` and `doubt`.
@@ -39,10 +40,8 @@ class Audit:
     # Pairs of classes with the number of rows that were taken for each other, most first.
     confused: list[tuple[Any, Any, int]]
 
-    def frame(self) -> Any:
-        import pandas as pd
-
-        return pd.DataFrame(self.rows)
+    def _table(self) -> dict[str, Any]:
+        return {"data": self.rows}
 
 
 def _out_of_sample(trainer: Trainer, rows: Split, known: int) -> np.ndarray:

@@ -47,8 +47,7 @@ def compare(model: Predictor, other: Predictor, path: str, **reading: Any) -> Co
             f"The two models read other rows or labels from {path}. Give --text-column and --label-column."
         )
     # Losses are not comparable between models with different labels.
-    asked = model.config.train.metric
-    metric, unused = problem.choose_metric(None if asked == "loss" else asked), np.zeros(len(true))
+    metric, unused = problem.plain_metric(model.config.train.metric), np.zeros(len(true))
     sides = [Outcomes(problem.encode(said, str), unused, unused) for said in (ours, theirs)]
     difference = Difference(sides[:1], sides[1:], targets, metric_scorer(problem, metric))
     low, high = difference.interval()

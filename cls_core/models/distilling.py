@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from cls_core.config.fields import Role
+from cls_core.config.own_metric import is_own
 from cls_core.config.schema import TextConfig
-from cls_core.data.dataset import Columns, Dataset, Split
+from cls_core.data.dataset import BLOCK_ROWS, Columns, Dataset, Split
 from cls_core.data.near_duplicates import first_equal
 from cls_core.data.reading import Source, read_texts
 from cls_core.data.texts import Texts
@@ -17,7 +18,6 @@ from cls_core.models.encoders import candidate_encoders
 from cls_core.models.predictor import Predictor
 from cls_core.runtime.errors import InputError, listing
 from cls_core.scoring.spelling import label_key
-from cls_core.training.inference import BLOCK_ROWS
 
 # Soft targets bear a higher rate and more passes than labels do, since they leave less to overfit.
 _STUDENT_SETTINGS = {"train.lr": 2e-4, "train.epochs": 6, "train.patience": None, "train.smooth": True}
@@ -28,8 +28,10 @@ def student_settings(teacher: Predictor) -> dict[str, Any]:
     config = teacher.config
     if not isinstance(config, TextConfig):
         raise InputError("Only a text model can be distilled. A graph model is small already.")
-    keys = {*config.keys_with(Role.ROWS), "data.max_len", "data.truncation", "data.max_chunks", "train.metric"}
+    keys = {*config.keys_with(Role.ROWS), "data.max_len", "data.truncation", "data.max_chunks"}
     keys -= set(config.keys_with(Role.DATA_PATH))
+    # A function that a model folder names is never imported.
+    keys |= set() if is_own(config.train.metric) else {"train.metric"}
     return {**{key: value for key, value in config.flat().items() if key in keys}, **_STUDENT_SETTINGS}
 
 

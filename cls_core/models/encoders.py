@@ -1,9 +1,11 @@
 """Which pretrained encoders are worth screening for some data."""
 
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from cls_core.config.schema import REVISIONS, RunConfig, TextConfig
 from cls_core.data.dataset import Inputs
 from cls_core.tasks.text.task import is_chinese
 
@@ -49,6 +51,20 @@ def candidate_encoders(inputs: Inputs) -> list[str]:
 def best_single_encoder(inputs: Inputs) -> str:
     """For work that has no time to screen: the base-sized sentence encoder for the language."""
     return _ENGLISH[2] if _ENGLISH[2] in candidate_encoders(inputs) else _MULTILINGUAL[1]
+
+
+def with_revisions(config: RunConfig, others: Iterable[str] = ()) -> RunConfig:
+    """With its encoder and the `others` pinned, so that every worker and every later run gets the same weights."""
+    from transformers.utils import cached_file
+
+    if not isinstance(config, TextConfig):
+        return config
+    revisions = dict(config.model.revisions)
+    for name in dict.fromkeys([config.model.name, *others]):
+        if name not in revisions and not Path(name).is_dir():
+            with suppress(OSError, ValueError):  # loading it fails later, with a better message
+                revisions[name] = Path(str(cached_file(name, "config.json"))).parent.name
+    return config.replace({REVISIONS: revisions})
 
 
 def is_downloaded(name: str) -> bool:

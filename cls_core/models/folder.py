@@ -12,6 +12,7 @@ from cls_core import __version__
 from cls_core.config.files import config_yaml
 from cls_core.config.migrations import FORMAT_VERSION
 from cls_core.config.schema import Resolved, RunConfig
+from cls_core.runtime.errors import reading
 from cls_core.runtime.files import json_bytes, write_file
 from cls_core.scoring.acceptance import Acceptance
 from cls_core.scoring.kinds import problem_to_json
@@ -27,7 +28,6 @@ from cls_core.tasks.saved_model import (
     WEIGHTS,
     Description,
     read_weights,
-    reading,
 )
 from cls_core.training.loop import Trainer
 

@@ -60,7 +60,7 @@ def _screen_length(
     config: TextConfig, sample: Dataset, pinned: dict[str, Any], runtime: Runtime, pulse: Callable[[], None]
 ) -> list[tuple[Variant, Tensor]]:
     """Each variant with its features."""
-    backbone, problem = load_backbone(config.model.name), sample.problem
+    backbone, problem = load_backbone(config.model), sample.problem
     choices = {key: [pinned[key]] if key in pinned else values for key, values in _CHOICES.items()}
     layer_sets: dict[tuple[int, ...], Any] = {}
     for asked in choices["model.pool_layers"]:

@@ -15,11 +15,17 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from cls_core.config.fields import Role
 from cls_core.config.schema import DATA_PATH_KEYS, RunConfig
-from cls_core.data.dataset import Dataset
+from cls_core.data.dataset import Dataset, describe_part
+from cls_core.models.encoders import with_revisions
 from cls_core.models.folder import model_files, write_metrics
 from cls_core.models.predictor import Predictor
+from cls_core.runtime.cli import progress_console, say
+from cls_core.runtime.device import choose_device
+from cls_core.runtime.display import Tabular
 from cls_core.runtime.errors import InputError, WorkFailed, first_line, listing
 from cls_core.runtime.files import PARTIAL_SUFFIX, json_bytes, replacing, write_file
+from cls_core.runtime.terminal import format_metrics
+from cls_core.tasks.catalogue import prepare_dataset, read_dataset
 from cls_core.tasks.saved_model import is_model_folder, read_description, read_metrics
 from cls_core.training.loop import Trainer
 from cls_core.training.memory import ShrinkingRun
@@ -33,19 +39,40 @@ _WORK_PER_CHECKPOINT = 10
 
 
 @dataclass(frozen=True)
-class Trained:
-    """What `train` returns."""
+class Trained(Tabular):
+    """What `train` returns. Its frame has a row for each evaluation."""
 
     folder: Path
     config: RunConfig
     # The content of metrics.json.
     metrics: dict[str, Any]
 
+    def _table(self) -> dict[str, Any]:
+        rows = self.metrics["history"]
+        return {
+            "data": [{name: row[name] for name in ("epoch", "step", "train_loss")} | row["metrics"] for row in rows]
+        }
+
+    def _caption(self) -> str:
+        scores = (
+            f"{split}: {format_metrics(self.metrics[split])}." for split in ("dev", "test") if split in self.metrics
+        )
+        return " ".join([f"The model is in {self.folder}.", *scores])
+
+
+def prepared(config: RunConfig, keeps_path: bool = True) -> tuple[RunConfig, Dataset]:
+    """The config with its encoder pinned, and its data. Data that came from memory has no path to keep."""
+    choose_device(config.train.device)
+    dataset, config = read_dataset(config), with_revisions(config)
+    dataset = prepare_dataset(dataset, [config])
+    say(dataset.describe())
+    return config if keeps_path else config.replace({"data.path": None}), dataset
+
 
 def _request(config: RunConfig, dataset: Dataset) -> dict[str, Any]:
     """What was asked for. Data counts by its content, so it may move."""
     settings = {key: value for key, value in config.flat().items() if key not in DATA_PATH_KEYS}
-    return {**settings, **{f"the {name} data": value for name, value in dataset.fingerprints.items()}}
+    return {**settings, **{describe_part(name): value for name, value in dataset.fingerprints.items()}}
 
 
 def _refuse_other_content(out: Path, request: dict[str, Any]) -> None:
@@ -96,8 +123,8 @@ def _save_checkpoint(run: ShrinkingRun, path: Path) -> None:
         raise WorkFailed(f"Could not write {path} ({first_line(error)}). Free disk space and run it again.") from None
 
 
-def _start_or_resume(config: RunConfig, dataset: Dataset, path: Path, console: Console) -> ShrinkingRun:
-    if not path.exists():
+def _start_or_resume(config: RunConfig, dataset: Dataset, path: Path | None, console: Console) -> ShrinkingRun:
+    if path is None or not path.exists():
         return ShrinkingRun(config, dataset)
     saved = torch.load(path, map_location="cpu", weights_only=True)
     if "best_readings" not in saved["trainer"]:
@@ -118,8 +145,8 @@ def _describe(evaluation: Evaluation, trainer: Trainer) -> str:
     return f"{line}, dev {trainer.goal.metric} {evaluation.metrics[trainer.goal.metric]:.4f}{best}"
 
 
-def _fit(config: RunConfig, dataset: Dataset, checkpoint: Path) -> Trainer:
-    console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+def fit(config: RunConfig, dataset: Dataset, checkpoint: Path | None = None) -> Trainer:
+    console = progress_console()
     run = _start_or_resume(config, dataset, checkpoint, console)
     columns = (TextColumn("training"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
     next_checkpoint = 0.0
@@ -130,7 +157,7 @@ def _fit(config: RunConfig, dataset: Dataset, checkpoint: Path) -> Trainer:
             evaluation = run.advance(lambda t: progress.update(bar, completed=t.step, total=t.last_step))
             if run.config is not asked:
                 console.print(f"Out of memory: started again with batches of {run.config.train.batch_size}.")
-            if not run.trainer.done and (started := time.monotonic()) >= next_checkpoint:
+            if checkpoint and not run.trainer.done and (started := time.monotonic()) >= next_checkpoint:
                 _save_checkpoint(run, checkpoint)
                 next_checkpoint = started + (time.monotonic() - started) * _WORK_PER_CHECKPOINT
             console.print(_describe(evaluation, run.trainer))
@@ -142,13 +169,13 @@ def run_training(config: RunConfig, dataset: Dataset, out: Path) -> Trained:
     """Asked again for a training that `out` already holds, it returns that one."""
     with _claim(out, _request(config, dataset)):
         if not is_model_folder(out):
-            for name, content in model_files(_fit(config, dataset, out / _CHECKPOINT), config).items():
+            for name, content in model_files(fit(config, dataset, out / _CHECKPOINT), config).items():
                 write_file(out / name, content)
         (out / _CHECKPOINT).unlink(missing_ok=True)
         metrics = read_metrics(out)
         if dataset.test and "test" not in metrics:
             # Scored through the saved folder, so the figure is the one that `evaluate` gives.
-            outcomes = Predictor(out, device=config.train.device).outcomes(dataset.test)
+            outcomes = Predictor(out, device=config.train.device).outcomes(dataset.test, dataset.problem)
             metrics["test"] = dataset.problem.score(outcomes, dataset.test.targets)
             write_metrics(out, metrics)
     return Trained(out, read_description(out).config, metrics)

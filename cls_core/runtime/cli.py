@@ -1,5 +1,7 @@
 """What every command shares: exit codes, signals, and where output goes."""
 
+from __future__ import annotations
+
 import argparse
 import io
 import os
@@ -8,10 +10,13 @@ import signal
 import sys
 from collections.abc import Callable
 from types import FrameType
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from cls_core.runtime.allocator import keep_freed_memory
 from cls_core.runtime.errors import InputError, WorkFailed, printable
+
+if TYPE_CHECKING:
+    from rich.console import Console
 
 
 class Terminated(KeyboardInterrupt):
@@ -25,6 +30,15 @@ def interruption(signal_number: int) -> KeyboardInterrupt:
 def say(message: str) -> None:
     """Progress and notes go to standard error, which leaves standard output to the results."""
     print(printable(message), file=sys.stderr, flush=True)
+
+
+def progress_console() -> Console:
+    """In a notebook too it prints plain lines, which are kept with the cell and need no widget."""
+    from rich.console import Console
+
+    in_notebook = "ipykernel" in sys.modules
+    forced = {"force_jupyter": False, "force_terminal": False} if in_notebook else {}
+    return Console(stderr=True, markup=False, highlight=False, soft_wrap=True, **forced)  # type: ignore[arg-type]
 
 
 def positive_int(text: str) -> int:

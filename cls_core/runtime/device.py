@@ -1,23 +1,40 @@
 """Where and in what precision a model runs."""
 
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import cache
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from cls_core.runtime.cli import say
 from cls_core.runtime.errors import InputError
+from cls_core.runtime.patching import attribute
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# Not cuDNN's, which builds a plan for each new shape, and packed batches have many shapes.
+_CUDA_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+def available_devices() -> list[str]:
+    cards = [f"cuda:{index}" for index in range(torch.cuda.device_count())] if torch.cuda.is_available() else []
+    return ["cpu", *["mps"] * torch.backends.mps.is_available(), *["cuda"] * bool(cards), *cards]
+
+
+@cache
+def mention_unusable_gpu() -> None:
+    """Once for each process."""
+    if not torch.backends.cuda.is_built() and shutil.which("nvidia-smi"):
+        say(f"This machine has NVIDIA's driver, but torch {torch.__version__} is built without CUDA: using the CPU.")
 
 
 def choose_device(name: str) -> torch.device:
     if name == "auto":
+        mention_unusable_gpu()
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    available = ["cpu", *(["mps"] if torch.backends.mps.is_available() else [])]
-    if torch.cuda.is_available():
-        available += ["cuda", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
-    if name not in available:
+    if name not in (available := available_devices()):
         raise InputError(f"The device {name} is not on this machine. Choose auto, {', '.join(available)}.")
     return torch.device(name)
 
@@ -50,9 +67,20 @@ class Runtime:
     def dtype(self) -> torch.dtype:
         return _DTYPES[self.precision]
 
-    def autocast(self) -> torch.autocast:
-        low = self.precision != "fp32"
-        return torch.autocast(self.device.type, dtype=self.dtype if low else None, enabled=low)
+    @contextmanager
+    def autocast(self) -> Iterator[None]:
+        """Around every forward pass."""
+        kind, low = self.device.type, self.precision != "fp32"
+        with (
+            sdpa_kernel(_CUDA_ATTENTION) if kind == "cuda" else nullcontext(),
+            torch.autocast(kind, dtype=self.dtype if low else None, enabled=low),
+        ):
+            yield
+
+    def stepping(self) -> AbstractContextManager[None]:
+        """Allows TF32 in training steps only: a kernel head's weights cancel each other, and need all of fp32."""
+        is_cuda = self.device.type == "cuda"
+        return attribute(torch.backends.cuda.matmul, "fp32_precision", "tf32") if is_cuda else nullcontext()
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -79,3 +107,8 @@ def is_out_of_memory(error: BaseException) -> bool:
     messages = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc")
     is_allocation = isinstance(error, RuntimeError) and any(text in str(error) for text in messages)
     return is_allocation or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
+def breaks_the_process(error: BaseException) -> bool:
+    """After a CUDA error, every later call to the card fails too."""
+    return "CUDA error" in str(error) and not is_out_of_memory(error)

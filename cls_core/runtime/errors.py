@@ -4,6 +4,7 @@ import difflib
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
 # Control characters other than tab and line feed, and the marks that reverse the direction of text.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -74,3 +75,14 @@ def listing(items: Sequence[object], most: int = 8) -> str:
 
 def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Words whatever goes wrong while one file of a model folder is read."""
+    try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # JSON, safetensors and torch each raise their own types
+        raise InputError(f"{path} is damaged ({first_line(error)}). Copy the folder again.") from None

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
 
-from cls_core.runtime.errors import InputError
+from cls_core.config.sections import Train
+from cls_core.runtime.errors import InputError, listing, suggestion
 from cls_core.scoring.metrics import Counts, ratio
 from cls_core.scoring.problem import Calibration, Problem
 from cls_core.scoring.spelling import Label, label_key, spellings
@@ -22,6 +23,8 @@ _MAX_FITTED_LOGITS = 1_000_000
 @dataclass(frozen=True)
 class Classes(Problem):
     """A problem whose labels are names."""
+
+    further_metrics = ("weighted_f1", "roc_auc", "average_precision")
 
     # Every accepted spelling's key, with its position in `names` and then `unseen`.
     positions: dict[str, int] = field(default_factory=dict)
@@ -66,6 +69,25 @@ class Classes(Problem):
 
     def with_unseen_as_known(self) -> Self:
         return replace(self, names=self.all_names, unseen=[])
+
+    def check(self, settings: Train) -> None:
+        super().check(settings)
+        names = list(map(str, self.names))
+        for name in settings.class_weights if isinstance(settings.class_weights, dict) else ():
+            if self.positions.get(label_key(name), self.outputs) >= self.outputs:
+                hint = suggestion(name, names) or f" Choose from {listing(names)}."
+                raise InputError(f"train.class_weights: the training data has no class {name!r}.{hint}")
+
+    @abstractmethod
+    def _balancing_weights(self, targets: np.ndarray) -> np.ndarray:
+        """Weights under which every class counts alike."""
+
+    def class_weights(self, targets: np.ndarray, asked: str | Mapping[str, float]) -> np.ndarray | None:
+        if isinstance(asked, str):
+            return self._balancing_weights(targets) if asked == "balanced" else None
+        weights = np.ones(self.outputs)
+        weights[[self.positions[label_key(name)] for name in asked]] = list(asked.values())
+        return weights
 
     def output_scale(self, calibration: Calibration) -> tuple[float, float]:
         return 1 / calibration.temperature, 0.0

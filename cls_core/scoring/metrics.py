@@ -9,10 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from cls_core.config.own_metric import LOWER_IS_BETTER
+
 
 def direction(metric: str) -> int:
     """1 where higher is better, -1 where lower is."""
-    return -1 if metric in ("loss", "mse") else 1
+    return -1 if metric in ("loss", "mse") or metric.startswith(LOWER_IS_BETTER) else 1
 
 
 def ratio(top: Any, bottom: Any) -> np.ndarray:

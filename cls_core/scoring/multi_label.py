@@ -12,8 +12,8 @@ from scipy.special import expit
 from cls_core.config.sections import Train
 from cls_core.runtime.errors import InputError
 from cls_core.scoring.classes import Classes
-from cls_core.scoring.metrics import Counts
-from cls_core.scoring.problem import Calibration
+from cls_core.scoring.metrics import Counts, direction
+from cls_core.scoring.problem import Calibration, Outcomes
 from cls_core.scoring.spelling import Place, label_key, members
 
 if TYPE_CHECKING:
@@ -87,9 +87,6 @@ class MultiLabel(Classes):
     def name_targets(self) -> np.ndarray:
         return np.eye(self.outputs, dtype=bool)
 
-    def check(self, settings: Train) -> None:
-        self.choose_metric(settings.metric)
-
     def dense(self, targets: np.ndarray) -> np.ndarray:
         return targets[:, : self.outputs].astype(np.float32)
 
@@ -105,7 +102,7 @@ class MultiLabel(Classes):
     def ideal_logits(self, dense: Tensor) -> Tensor:
         return _IDEAL_ABSENT + (_IDEAL_PRESENT - _IDEAL_ABSENT) * dense
 
-    def class_weights(self, targets: np.ndarray) -> np.ndarray:
+    def _balancing_weights(self, targets: np.ndarray) -> np.ndarray:
         positives = self.support(targets)
         return np.maximum(len(targets) - positives, 1) / np.maximum(positives, 1)
 
@@ -116,9 +113,16 @@ class MultiLabel(Classes):
         temperature = settings.temperature or self.fit_temperature(logits, targets)
         if settings.threshold is not None:
             return Calibration(temperature, settings.threshold)
-        metric = settings.metric if settings.metric in ("macro_f1", "accuracy") else "micro_f1"
-        chances = expit(logits.astype(float) / temperature)
-        return Calibration(temperature, max(_THRESHOLDS, key=lambda cut: self.measure(chances >= cut, targets)[metric]))
+        chances, further, unused = expit(logits.astype(float) / temperature), self.further, np.zeros(len(targets))
+
+        def merit(cut: float) -> float:
+            if further and not further.needs_scores:
+                return direction(further.name) * further.function(
+                    self, Outcomes(chances >= cut, unused, unused), targets
+                )
+            return self.measure(chances >= cut, targets)[self.plain_metric(settings.metric)]
+
+        return Calibration(temperature, max(_THRESHOLDS, key=merit))
 
     def scores(self, logits: Any, calibration: Calibration) -> Any:
         scaled = logits / calibration.temperature

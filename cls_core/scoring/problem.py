@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
+from cls_core.config.own_metric import is_own
 from cls_core.config.sections import Metric, ProblemKind, Train
 from cls_core.runtime.errors import InputError
 from cls_core.runtime.values import is_empty
@@ -39,6 +40,8 @@ class Outcomes:
     # How sure each prediction is, and how like the training data its row, where those are known.
     certainty: np.ndarray | None = None
     familiarity: np.ndarray | None = None
+    # All probabilities, kept only for a metric that needs them.
+    scores: np.ndarray | None = None
 
     def arrays(self) -> dict[str, np.ndarray]:
         return {name: array for name, array in vars(self).items() if array is not None}
@@ -62,12 +65,25 @@ class HeldOut:
 
 
 @dataclass(frozen=True)
+class FurtherMetric:
+    """A score that is computed only because the config asks for it."""
+
+    name: str
+    # From the problem, some rows' outcomes and their targets.
+    function: Callable[[Problem, Outcomes, np.ndarray], float]
+    needs_scores: bool = False
+    # Of a user's own function, a digest of its source.
+    version: str = ""
+
+
+@dataclass(frozen=True)
 class Problem(ABC):
     """The labels of one data set, with the targets, loss, metrics and decisions that suit them."""
 
     kind: ClassVar[ProblemKind]
     # The default comes first.
     metrics: ClassVar[tuple[Metric, ...]]
+    further_metrics: ClassVar[tuple[Metric, ...]] = ()
     # Inverse strength of the probe's L2 penalty, for features of unit length.
     probe_freedom: ClassVar[float]
     # Whether the size of the encoder's output is read as a value, so that dropout in it would shift predictions.
@@ -78,6 +94,7 @@ class Problem(ABC):
 
     # As the data spells them, one for each output. Regression has none.
     names: list[Label] = field(default_factory=list)
+    further: FurtherMetric | None = field(default=None, kw_only=True, repr=False, compare=False)
 
     @property
     def outputs(self) -> int:
@@ -132,16 +149,19 @@ class Problem(ABC):
     # Training.
 
     def choose_metric(self, asked: Metric | None) -> Metric:
-        if asked is not None and asked not in self.metrics:
-            raise InputError(
-                f"train.metric: {asked} does not fit {self.kind} data. Choose from {', '.join(self.metrics)}."
-            )
+        fitting = self.metrics + self.further_metrics
+        if asked is not None and asked not in fitting and not is_own(asked):
+            raise InputError(f"train.metric: {asked} does not fit {self.kind} data. Choose from {', '.join(fitting)}.")
         return asked or self.metrics[0]
+
+    def plain_metric(self, asked: Metric | None) -> Metric:
+        """The asked one if `measure` gives it, else the default."""
+        return asked if asked and asked in self.metrics and asked != "loss" else self.metrics[0]
 
     def check(self, settings: Train) -> None:
         """Refuse the settings that have no meaning for this problem."""
         self.choose_metric(settings.metric)
-        if settings.threshold is not None:
+        if settings.threshold is not None and not self.takes_several:
             raise InputError(f"train.threshold is for multi-label data, and this is {self.kind}. Remove it.")
 
     @abstractmethod
@@ -164,8 +184,8 @@ class Problem(ABC):
         """What a least-squares head aims at."""
         return dense
 
-    def class_weights(self, targets: np.ndarray) -> np.ndarray | None:
-        """Weights under which every class counts alike."""
+    def class_weights(self, targets: np.ndarray, asked: str | Mapping[str, float]) -> np.ndarray | None:
+        """One for each class, as `train.class_weights` asks."""
         return None
 
     # Decisions and scores.
@@ -225,12 +245,13 @@ class Problem(ABC):
     ) -> Outcomes:
         scores, losses = self.scores(logits.astype(float), calibration), self.row_losses(logits, self.dense(targets))
         credits = -losses if metric == "loss" else self._credits(scores, targets, metric)
-        return Outcomes(
-            self.decide(scores, calibration), losses, credits, self.certainty(scores, calibration), familiarity
-        )
+        kept = scores if self.further and self.further.needs_scores else None
+        predicted, certainty = self.decide(scores, calibration), self.certainty(scores, calibration)
+        return Outcomes(predicted, losses, credits, certainty, familiarity, kept)
 
     def score(self, outcomes: Outcomes, targets: np.ndarray) -> dict[str, float]:
-        return {**self.measure(outcomes.predicted, targets), "loss": float(outcomes.losses.mean())}
+        further = {self.further.name: self.further.function(self, outcomes, targets)} if self.further else {}
+        return {**further, **self.measure(outcomes.predicted, targets), "loss": float(outcomes.losses.mean())}
 
     def mistakes(self, predicted: np.ndarray, targets: np.ndarray) -> np.ndarray:
         """Whether each prediction is wrong."""

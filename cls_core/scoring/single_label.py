@@ -63,7 +63,7 @@ class SingleLabel(Classes):
     def ideal_logits(self, dense: Tensor) -> Tensor:
         return _IDEAL_MARGIN * dense
 
-    def class_weights(self, targets: np.ndarray) -> np.ndarray:
+    def _balancing_weights(self, targets: np.ndarray) -> np.ndarray:
         return len(targets) / (self.outputs * np.maximum(self.support(targets), 1))
 
     def _chance_level(self) -> float:

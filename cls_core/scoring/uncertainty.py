@@ -13,6 +13,8 @@ from cls_core.scoring.problem import Outcomes, Problem
 _RESAMPLES = 200
 # Beyond this many different rows, only those with the largest losses are left out in turn.
 _MOST_ROWS_LEFT_OUT = 1500
+# Where the metric reads probabilities, no two rows are alike and each score takes far longer.
+_MOST_RANKED_ROWS_LEFT_OUT = 100
 
 # From some rows' outcomes and targets to a score of which more is better.
 Scorer = Callable[[Outcomes, np.ndarray], float]
@@ -28,7 +30,7 @@ def smooth_scorer(outcomes: Outcomes, _targets: np.ndarray) -> float:
 
 def _resampled_variance(statistic: Callable[[np.ndarray], float], rows: np.ndarray) -> float:
     random = np.random.default_rng(0)
-    return float(np.var([statistic(random.choice(rows, len(rows))) for _ in range(_RESAMPLES)], ddof=1))
+    return float(np.nanvar([statistic(random.choice(rows, len(rows))) for _ in range(_RESAMPLES)], ddof=1))
 
 
 def standard_error(outcomes: Outcomes, targets: np.ndarray, scorer: Scorer) -> float:
@@ -89,7 +91,8 @@ class Difference:
         # Rows with the same target and predictions have the same effect, unless the score is the loss.
         patterns = np.column_stack([self.targets, *(run.predicted for run in runs)])
         rows = np.unique(patterns, axis=0, return_index=True)[1]
-        rows = rows[np.argsort(-np.max([run.losses[rows] for run in runs], axis=0))[:_MOST_ROWS_LEFT_OUT]]
+        rows, most = (rows, _MOST_ROWS_LEFT_OUT) if runs[0].scores is None else (everyone, _MOST_RANKED_ROWS_LEFT_OUT)
+        rows = rows[np.argsort(-np.max([run.losses[rows] for run in runs], axis=0))[:most]]
         by_loss = np.argmax(sum(run.losses for run in self.theirs) - sum(run.losses for run in self.ours))
         best = min([*rows, by_loss], key=lambda row: self._by_seed(np.delete(everyone, row)).mean())
         rest = np.delete(everyone, best)

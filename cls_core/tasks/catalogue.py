@@ -1,11 +1,17 @@
 """Finds a config's task. Outside this module and the tasks' own packages, nothing asks which task it is."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
+
+import torch
 
 from cls_core.config.schema import RunConfig
 from cls_core.data.dataset import Dataset
+from cls_core.data.splitting import sampled
 from cls_core.runtime.errors import Problems
+from cls_core.scoring.further_metrics import scored_by
+from cls_core.scoring.problem import UNCALIBRATED
 from cls_core.tasks.interface import Task
 
 
@@ -21,7 +27,7 @@ def task_for(config: RunConfig) -> Task[Any, Any]:
 
 
 def read_dataset(config: RunConfig) -> Dataset:
-    return task_for(config).read_dataset(config)
+    return sampled(task_for(config).read_dataset(config), config.data.sample_rows)
 
 
 def prepare_dataset(dataset: Dataset, configs: Sequence[RunConfig]) -> Dataset:
@@ -35,4 +41,10 @@ def prepare_dataset(dataset: Dataset, configs: Sequence[RunConfig]) -> Dataset:
     with problems.collect():
         dataset = task_for(configs[0]).prepare(dataset, configs)
     problems.raise_if_any()
-    return dataset
+    problem = scored_by(dataset.problem, configs[0].train.metric)
+    if problem.further:
+        # Tried on perfect predictions, so that a fault in a user's function shows before any training.
+        targets = (dataset.dev or dataset.train).targets
+        logits = problem.ideal_logits(torch.from_numpy(problem.dense(targets))).numpy()
+        problem.score(problem.judge(logits, targets, UNCALIBRATED), targets)
+    return replace(dataset, problem=problem)

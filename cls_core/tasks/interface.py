@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -42,6 +42,8 @@ class Network(nn.Module, ABC):
     feature_parts = 1
     # The width of `frozen_states`, or 0 where there are none to keep.
     frozen_width = 0
+    # Whether an input's prediction depends on those of other inputs. See `in_context`.
+    uses_context = False
 
     @abstractmethod
     def encode(self, inputs: Any) -> Examples: ...
@@ -61,6 +63,10 @@ class Network(nn.Module, ABC):
         logits = self.logits(features, batch).float()
         with torch.autocast(features.device.type, enabled=False):
             return torch.cat([logits, self.head.familiarity(features)[:, None]], dim=1)
+
+    def in_context(self, inputs: Any, read: Callable[[Inputs], np.ndarray]) -> np.ndarray:
+        """The final readings of the inputs, given a way to `read` any inputs each on its own."""
+        return read(inputs)
 
     def frozen_states(self, batch: Batch) -> list[Tensor]:
         """For each example, the output of the layers that never change.
@@ -107,6 +113,8 @@ class Setup:
     states_key: str | None = None
     # Whether the head should first be fitted on frozen features.
     wants_probe: bool = False
+    # Inputs for self-training, whose labels are not to be used, with the weight of that term.
+    unlabelled: tuple[Inputs, float] | None = None
 
 
 @dataclass(frozen=True)

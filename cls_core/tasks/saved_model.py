@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,7 +12,7 @@ from cls_core.config.files import read_stored_config
 from cls_core.config.migrations import upgrade
 from cls_core.config.schema import RunConfig
 from cls_core.data.dataset import Columns
-from cls_core.runtime.errors import InputError, first_line
+from cls_core.runtime.errors import InputError, reading
 from cls_core.scoring.acceptance import Acceptance, Level
 from cls_core.scoring.kinds import problem_from_json
 from cls_core.scoring.problem import Calibration, Problem
@@ -41,17 +40,6 @@ class Description:
     calibration: Calibration
 
 
-@contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """Words whatever goes wrong while one file of a model folder is read."""
-    try:
-        yield
-    except (InputError, MemoryError):
-        raise
-    except Exception as error:  # JSON, safetensors and torch each raise their own types
-        raise InputError(f"{path} is damaged ({first_line(error)}). Copy the folder again.") from None
-
-
 def _manifest_1_to_2(manifest: dict[str, Any]) -> dict[str, Any]:
     """Format 1 wrote what the machine chose into its one config, and listed no files."""
     return {**manifest, "exact_config": CONFIG, "sizes": {}}
@@ -64,6 +52,7 @@ def is_model_folder(folder: Path) -> bool:
 def read_description(folder: Path) -> Description:
     if not is_model_folder(folder):
         hint = f" Did you mean {folder / 'model'}?" if is_model_folder(folder / "model") else ""
+        hint = " Of the commands, only predict runs an ONNX export." if (folder / "model.onnx").is_file() else hint
         raise InputError(
             f"{folder} is not a model folder: it has no {MANIFEST}.{hint} Give the folder that a finished "
             "training or search wrote."
@@ -75,12 +64,11 @@ def read_description(folder: Path) -> Description:
             # A tokenizer that lacks one of its files still loads, with other rules.
             if not (folder / name).is_file() or (folder / name).stat().st_size < size:
                 raise InputError(f"{folder / name} is damaged (missing or cut short). Copy the folder again.")
-        text, label = manifest["columns"]["text"], manifest["columns"]["label"]
         return Description(
             read_stored_config(folder / CONFIG),
             read_stored_config(folder / manifest["exact_config"]),
             problem_from_json(manifest["labels"]),
-            Columns(tuple(text), tuple(label) if isinstance(label, list) else label),
+            Columns.from_json(manifest["columns"]),
             Calibration(**manifest["calibration"]),
         )
 

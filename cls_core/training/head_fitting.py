@@ -51,7 +51,8 @@ class HeadFitter:
     def probe(self) -> None:
         """A quick linear fit, on a sample."""
         problem, features_key = self.loss.problem, self.setup.features_key
-        key = (features_key, self.train.fingerprint, str(problem), self.loss.class_weights is None, self.runtime)
+        weights = () if self.loss.class_weights is None else tuple(self.loss.class_weights.tolist())
+        key = (features_key, self.train.fingerprint, str(problem), weights, self.runtime)
         if features_key is None or key not in _probes:
             _probes[key] = self._fit_linear(probe_sample_size(problem.outputs))
         self.network.head.load_state_dict(_probes[key])

@@ -6,12 +6,11 @@ from typing import TypeVar
 import numpy as np
 import torch
 
+from cls_core.data.dataset import BLOCK_ROWS, Inputs
 from cls_core.runtime.device import Runtime, is_out_of_memory
 from cls_core.runtime.errors import OutOfMemory, first_line
 from cls_core.tasks.interface import Batch, Examples, Network, to_device
 
-# Rows sorted by length together, and so the rows that `predict` holds in memory.
-BLOCK_ROWS = 4096
 # On a CPU, batches that fit its cache are fastest.
 _BATCH_TOKENS = {"cpu": 1024, "cuda": 16_384, "mps": 8192}
 
@@ -67,3 +66,8 @@ def infer_readings(
 ) -> np.ndarray:
     """As `Network.readings`."""
     return infer(network, examples, runtime, rows, lambda batch: network.readings(network.features(batch), batch))
+
+
+def read_inputs(network: Network, inputs: Inputs, runtime: Runtime) -> np.ndarray:
+    """The final readings of inputs that are not encoded yet."""
+    return network.in_context(inputs, lambda part: infer_readings(network, network.encode(part), runtime))

@@ -7,10 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cls_core.data.dataset import Split
+from cls_core.data.dataset import BLOCK_ROWS, Split
 from cls_core.data.splitting import leave_out_blocks, sample_rows
 from cls_core.tasks.heads import KernelHead, kernel
-from cls_core.training.inference import BLOCK_ROWS
 from cls_core.training.loss import Loss
 
 _RIDGES = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)

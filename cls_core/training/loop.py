@@ -21,11 +21,12 @@ from cls_core.tasks.interface import Batch, to_device
 from cls_core.training.adversarial import Passes
 from cls_core.training.frozen import Cache, WatchedExamples, with_frozen_states
 from cls_core.training.head_fitting import HeadFitter
-from cls_core.training.inference import infer_readings
+from cls_core.training.inference import infer_readings, read_inputs
 from cls_core.training.kernel_ridge import LeftOut
 from cls_core.training.loss import Loss, LossTerm
 from cls_core.training.optimizer import Updater, warmup_steps
 from cls_core.training.record import Evaluation, Goal
+from cls_core.training.self_training import SelfTraining
 
 # Looking at a GPU's loss makes the host wait for it.
 _GPU_STEPS_BETWEEN_CHECKS = 50
@@ -57,7 +58,7 @@ class Trainer:
             grad_accum=settings.grad_accum,
         )
         self.config = config.replace(self.resolved.settings())
-        self.goal = Goal(self.problem.choose_metric(settings.metric), settings.smooth)
+        self.goal = Goal(self.problem.choose_metric(settings.metric), settings.ranks_by_smooth)
         self.has_dev = rows is None and not config.data.fold_dev and len(dataset.dev) > 0
         if rows is None:
             rows = np.arange(len(dataset.known if config.data.fold_dev else dataset.train))
@@ -88,6 +89,8 @@ class Trainer:
         self.rows, self.data_rows = np.concatenate([rows, self.setup.added_rows]), len(rows)
         self.loss = Loss(self.problem, self.setup.rows.take(self.rows), settings, runtime.device, terms)
         self._fitter = HeadFitter(self.setup, self.rows, self.loss, runtime, None if takes_steps else cache)
+        unlabelled = self.setup.unlabelled
+        self._self_training = SelfTraining(self.network, *unlabelled, self.problem, runtime) if unlabelled else None
 
         self.batch_size = settings.batch_size or len(self.rows)
         self.step_size = self.batch_size * settings.grad_accum
@@ -126,7 +129,8 @@ class Trainer:
         with self.runtime.active():
             started, train_loss = time.perf_counter(), 0.0
             if self.config.takes_steps:
-                train_loss = self._step_to_evaluation(on_step)
+                with self.runtime.stepping():
+                    train_loss = self._step_to_evaluation(on_step)
             else:
                 self.step, self.examples_seen = 1, len(self.rows)
             if self.step >= self.last_step and self.config.has_kernel_head:
@@ -138,6 +142,8 @@ class Trainer:
 
     def _step_to_evaluation(self, on_step: Callable[["Trainer"], None] | None) -> float:
         """Returns the mean training loss."""
+        if self._self_training:
+            self._self_training.renew_targets()
         self.network.train()
         seen_before, loss_sum = self.examples_seen, torch.zeros((), device=self.runtime.device)
         while True:
@@ -191,6 +197,8 @@ class Trainer:
                     loss_sum += passes.under_attack(*target, self.config.adversarial)
             else:
                 loss_sum += passes.clean()
+        if self._self_training:
+            scale(self._self_training.loss(random, self.step / self.total_steps)).backward()
         self.updater.update(self.step)
         self.step += 1
         self.examples_seen += len(rows)
@@ -204,7 +212,9 @@ class Trainer:
 
     def _readings(self, rows: np.ndarray) -> np.ndarray:
         with self.runtime.active(), torch.no_grad():
-            if (features := self._fitter.kept_features) is None:
+            if self.network.uses_context:
+                readings = read_inputs(self.network, self.setup.rows.inputs.take(rows), self.runtime)
+            elif (features := self._fitter.kept_features) is None:
                 readings = infer_readings(self.network, self.setup.examples, self.runtime, rows)
             else:
                 readings = self.network.eval().readings(features[rows].to(self.runtime.device), {}).cpu().numpy()
@@ -251,6 +261,8 @@ class Trainer:
             readings, targets = self._readings(self.dataset.dev_rows), self.dataset.dev.targets
             outcomes = self._judge(readings, targets).outcomes
             metrics, smooth = self.problem.score(outcomes, targets), float(outcomes.credits.mean())
+            if math.isnan(metrics[self.goal.metric]):
+                raise WorkFailed(f"train.metric: {self.goal.metric} gave NaN on dev. Make it return a number.")
             evaluation = replace(evaluation, metrics=metrics, smooth=smooth)
         self.history.append(evaluation)
         if self.has_dev and self.best is evaluation:

@@ -40,7 +40,7 @@ class Loss:
     ) -> None:
         self.problem = problem
         self.terms = [*terms, *([contrastive_term(problem, settings.contrastive)] if settings.contrastive else [])]
-        balance = problem.class_weights(train.targets) if settings.class_weights == "balanced" else None
+        balance = problem.class_weights(train.targets, settings.class_weights)
         self.class_weights = None if balance is None else torch.tensor(balance, dtype=torch.float32, device=device)
         # Only the ratios of row weights count, so their unit cannot change the learning rate or a penalty.
         self._mean_weight = 1.0 if train.weights is None else float(train.weights.mean())

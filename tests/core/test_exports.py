@@ -1,5 +1,7 @@
 import json
 import random
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -9,11 +11,9 @@ from tokenizers import Tokenizer
 from transformers import AutoModel, pipeline
 
 import cls_core
-from cls_core.data.texts import Texts
-from cls_core.models import quantising
-from cls_core.models.onnx_export import Exportable
+from cls_core.models.exports import quantising
 from cls_core.train import train
-from tests.tiny import TOPICS, command, sentence, write_texts
+from tests.tiny import ROOT, TOPICS, command, sentence, write_texts
 
 onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
 
@@ -49,6 +49,10 @@ def test_onnxruntime_agrees_with_predict(text_run, encoder, texts, family, kind,
             assert dict(zip(names, row, strict=True)) == pytest.approx(expected, abs=1e-3)
         else:
             assert row[0] == pytest.approx(prediction["label"], abs=1e-3)
+    file = next(texts(kind).glob("test.*"))
+    exported, original = (model.predict_file(file) for model in (cls_core.load_onnx("onnx"), cls_core.load("model")))
+    for ours, theirs in zip(exported, original, strict=True):
+        assert all(ours[name] == pytest.approx(theirs[name], abs=1e-3) for name in ("label", "score"))
 
 
 def test_a_graph_model_and_a_used_folder_are_refused(graph_run, capsys):
@@ -99,11 +103,14 @@ def test_int8_is_measured_and_refused_where_it_loses(text_run, capsys, monkeypat
     graph = onnx.load("small/model.onnx").graph
     assert any(node.op_type == "MatMulInteger" for node in graph.node)
 
-    model, inputs = Exportable(Path("model")), ["apple pear of the", "never seen before", "saw drill new"]
-    accepted = onnxruntime.InferenceSession("small/model.onnx").run(["accepted"], model.feed(Texts((inputs,))))[0]
-    assert accepted.tolist() == [
-        found["label"] is not None for found in model.predictor.predict(inputs, min_precision=0.9)
-    ]
+    inputs = ["apple pear of the", "never seen before", "saw drill new"]
+    models = cls_core.load_onnx("small"), cls_core.load("model")
+    exported, original = ([row["label"] for row in model.predict(inputs, min_precision=0.9)] for model in models)
+    assert exported == original and None in original and "fruit" in original
+
+    arguments = ["-X", "importtime", "-m", "cls_core.predict", Path("small").resolve(), "--text", inputs[0]]
+    done = subprocess.run([sys.executable, *arguments], cwd=ROOT, capture_output=True, text=True)
+    assert json.loads(done.stdout)["label"] == "fruit" and "onnxruntime" in done.stderr and " torch" not in done.stderr
 
     monkeypatch.setattr(quantising, "MOST_LOSS", -0.5)
     assert command("cls_core.export", "model", "--onnx", "lossy", "--int8") == 1 and not Path("lossy").exists()

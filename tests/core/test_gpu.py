@@ -18,6 +18,19 @@ def test_packed_on_a_gpu_is_plain_on_the_cpu(text_run, encoder, family):
     np.testing.assert_allclose(*(t.logits(t.dataset.dev_rows) for t in trainers), atol=1e-3)
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_packed_bf16_gradients_are_the_plain_ones(text_run, encoder, family):
+    settings = {**text_run, "model.name": encoder(family), "train.device": "cuda", "train.optimizer": "adam"}
+    settings.update({"model.head_init": "random", "model.dropout": 0.0, "model.encoder_dropout": 0.0})
+    gradients = []
+    for changes in ({"train.precision": "bf16"}, {"train.fast": False}):
+        trainer = make_trainer({**settings, **changes})
+        trainer.network.train()
+        trainer._batch_loss(trainer.batch(np.arange(16))).backward()
+        gradients.append(torch.cat([weight.grad.flatten() for weight in trainer.network.parameters()]))
+    assert (gradients[0] - gradients[1]).norm() < 0.05 * gradients[1].norm()
+
+
 @pytest.mark.parametrize("precision", ["auto", "fp32", "fp16"])
 @pytest.mark.parametrize("method", ["none", "pgd"])
 def test_a_gpu_model_learns_and_runs_on_the_cpu(text_run, texts, precision, method):

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,8 @@ from cls_core.tasks.catalogue import prepare_dataset, read_dataset, task_for
 from cls_core.tasks.graph import nodes
 from cls_core.tasks.graph.structure import MAX_HOPS, find_contexts, find_roles
 from cls_core.train import train
-from tests.tiny import make_trainer
+from cls_core.training.loop import Trainer
+from tests.tiny import finish, make_trainer
 
 SIZE = 30
 graphs = st.lists(st.tuples(st.integers(0, SIZE - 1), st.integers(0, SIZE - 1)), max_size=60)
@@ -137,3 +139,25 @@ def test_unlabelled_and_isolated_nodes_are_predicted():
 def test_bad_rows_are_named_by_line(changes, message):
     with pytest.raises(InputError, match=message):
         read_dataset(load_config(None, write("graph", **{"node": NODES, "link": LINKS, **changes})))
+
+
+def test_smoothing_is_personalised_pagerank_of_the_plain_logits(graph_run):
+    trained = train(overrides={**graph_run, "model.smoothing": 0.5, "train.self_training": 1})
+    model = cls_core.load("model")
+    nodes = model.task.as_inputs(model.network, graph_run["data.path"], model.columns)
+    smoothed, linked = model.logits(nodes), nodes.graph.adjacency.toarray() + np.eye(len(nodes))
+    model.network.uses_context = False
+    walk = linked / linked.sum(axis=1, keepdims=True)
+    np.testing.assert_allclose(smoothed, np.linalg.solve(2 * np.eye(len(nodes)) - walk, model.logits(nodes)), atol=5e-3)
+    dev = read_dataset(trained.config).dev
+    assert np.mean(smoothed[dev.inputs.indices].argmax(axis=1) == dev.targets) == trained.metrics["dev"]["accuracy"]
+
+
+def test_self_training_reads_no_label_outside_train(graph_run):
+    weights = []
+    for shift in (0, 1):
+        config = load_config(None, {**graph_run, "train.self_training": 1, "model.smoothing": 0.5})
+        dataset = read_dataset(config)
+        dev, test = (replace(split, targets=(split.targets + shift) % 4) for split in (dataset.dev, dataset.test))
+        weights.append(finish(Trainer(config, replace(dataset, dev=dev, test=test))).network.head.weight)
+    assert weights[0].equal(weights[1])

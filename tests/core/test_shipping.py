@@ -30,12 +30,12 @@ def good(text_run, tmp_path_factory):
 
 
 def test_the_threshold_keeps_its_precision_on_new_rows():
-    """Where a row is right with the probability of its certainty, accepting from t up has a precision of (1 + t) / 2."""
+    """A row is right with the probability of its certainty, so accepting from t up has the precision (1 + t) / 2."""
     random, kept, coverages = np.random.default_rng(0), 0, []
     for _ in range(200):
-        certainty = random.random(2000)
-        outcomes = Outcomes(certainty, certainty, certainty, certainty, np.ones(2000))
-        rule = Acceptance.of(outcomes, random.random(2000) < certainty).rule(0.85)
+        certainty = random.random(5000)
+        outcomes = Outcomes(certainty, certainty, certainty, certainty, np.ones(5000))
+        rule = Acceptance.of(outcomes, random.random(5000) < certainty).rule(0.85)
         kept += (1 + rule.certainty) / 2 >= 0.85
         coverages.append(1 - rule.certainty)
     assert kept >= 190 and np.mean(coverages) > 0.3 - 0.12

@@ -155,6 +155,9 @@ CHANGES = {
         "model.feed_forward_size": 16,
         "model.attention_dropout": 0.0,
         "model.residual": "raw",
+        "model.feature_dropout": 0.5,
+        "model.smoothing": 0.5,
+        "train.self_training": 1.0,
     },
 }
 

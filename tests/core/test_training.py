@@ -1,7 +1,9 @@
 import errno
 import json
+import shutil
 from pathlib import Path
 
+import huggingface_hub
 import numpy as np
 import pytest
 import torch
@@ -10,6 +12,7 @@ from filelock import FileLock
 from cls_core.config.files import load_config
 from cls_core.config.sections import Train
 from cls_core.runtime import files
+from cls_core.runtime.device import Runtime, mention_unusable_gpu
 from cls_core.runtime.errors import Diverged, InputError, OutOfMemory
 from cls_core.train import train
 from cls_core.training.loop import Trainer
@@ -164,3 +167,36 @@ def test_a_pickle_in_a_model_folder_is_not_run(text_run):
     with pytest.raises(InputError, match="could not be loaded"):
         make_trainer({**text_run, "model.name": "./hostile"})
     assert not Path("ran").exists()
+
+
+def test_a_gpu_avoids_cudnn_attention_and_has_tf32_in_steps_only():
+    runtime, backends = Runtime(torch.device("cuda"), "fp32", 1), torch.backends.cuda
+    before = backends.matmul.fp32_precision
+    with runtime.autocast():
+        assert not backends.cudnn_sdp_enabled() and backends.matmul.fp32_precision == before != "tf32"
+    with runtime.stepping():
+        assert backends.matmul.fp32_precision == "tf32"
+    assert backends.cudnn_sdp_enabled() and backends.matmul.fp32_precision == before
+
+
+def test_a_torch_without_cuda_says_so_on_a_gpu_machine(monkeypatch, capsys):
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: False)
+    monkeypatch.setattr(shutil, "which", lambda name: name)
+    mention_unusable_gpu.__wrapped__()
+    assert "built without CUDA" in capsys.readouterr().err
+
+
+def test_a_hub_model_is_pinned_to_its_commit(text_run, encoder, monkeypatch):
+    """In a hub cache of our own, whose main branch moves on between two trainings."""
+    repository = Path("hub/models--we--tiny").resolve()
+    commits = {"a" * 40: encoder(), "b" * 40: encoder("distilbert")}
+    for commit, folder in commits.items():
+        shutil.copytree(folder, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(repository.parent))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    for out, commit in zip(("first", "again"), commits, strict=True):
+        (repository / "refs/main").write_text(commit)
+        config = {**text_run, "model.name": "we/tiny"} if out == "first" else "first/config.yaml"
+        assert train(config, out=out).config.model.revisions == {"we/tiny": "a" * 40}
+    assert Path("first/model.safetensors").read_bytes() == Path("again/model.safetensors").read_bytes()

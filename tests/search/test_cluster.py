@@ -1,5 +1,6 @@
 """A Ray cluster of several nodes on loopback, joined with --address."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -44,8 +45,26 @@ def refuse(event, arguments):
 sys.addaudithook(refuse)
 """
 
+# Only the driver can import it. In the first worker to call it, it fails for good, as a broken CUDA context does.
+OWN_METRIC = """
+import os
+from pathlib import Path
 
-def test_workers_need_no_files_and_a_lost_node_costs_no_trial(cluster, write_space, text_run, tmp_path, monkeypatch):
+DRIVER = os.getpid()
+
+def hits(true, predicted):
+    mark = Path({mark!r})
+    if os.getpid() != DRIVER and not mark.exists():
+        mark.write_text(str(os.getpid()))
+    if mark.exists() and mark.read_text() == str(os.getpid()):
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+    return sum(map(str.__eq__, true, predicted))
+"""
+
+
+def test_workers_need_no_files_and_a_lost_node_costs_no_trial(
+    cluster, write_space, text_run, tmp_path, tmp_path_factory, monkeypatch
+):
     Path("sitecustomize.py").write_text(BLINDFOLD.format(folder=str(tmp_path)))
     copies = {key: str(shutil.copytree(text_run[key], tmp_path / key)) for key in ("data.path", "model.name")}
     with mock.patch.dict(os.environ, PYTHONPATH=str(Path.cwd())):
@@ -55,23 +74,27 @@ def test_workers_need_no_files_and_a_lost_node_costs_no_trial(cluster, write_spa
         assert b"not on this node" in peek.stderr
         nodes = [cluster.add_node(num_cpus=cpus, num_gpus=1) for cpus in (1, 4)]
     monkeypatch.chdir(tmp_path)
-    base = {**copies, "train.epochs": 30, "train.patience": None, "train.device": "auto"}
+    base = {**copies, "train.epochs": 30, "train.patience": None, "train.device": "auto", "train.metric": "own:hits"}
+    Path("own.py").write_text(OWN_METRIC.format(mark=str(tmp_path_factory.mktemp("marks") / "broke")))
     write_space(base=base, trials=8, pruner="none", resources={"cpu": 1, "gpu": 0.5})
 
     arguments = ("-m", "tune.search", "--space", "space.yaml", "--address", cluster.address)
-    with started(".", *arguments, HF_TOKEN="hf_secret", HF_HUB_ETAG_TIMEOUT="77") as driver:
+    # As under `ray job submit`, with a key that the driver sets too.
+    job = json.dumps({"runtime_env": {"env_vars": {"HF_HUB_ETAG_TIMEOUT": "77"}}})
+    variables = {"HF_TOKEN": "hf_secret", "HF_HUB_ETAG_TIMEOUT": "77", "RAY_JOB_CONFIG_JSON_ENV_VAR": job}
+    with started(".", *arguments, **variables) as driver:
         wait_until(lambda: ": complete" in driver.output(), driver)
         cluster.remove_node(nodes[0], allow_graceful=False)
         removed = time.time()
         assert driver.wait(PATIENCE) == 0, driver.output()
 
     # The jobs table is what Ray's dashboard and state API show.
-    jobs = repr(
-        cluster.global_state.get_job_table(skip_submission_job_info_field=True, skip_is_running_tasks_field=True)
-    )
+    jobs = repr(cluster.global_state._connect_and_get_accessor().get_job_table())
     assert "HF_HUB_ETAG_TIMEOUT" in jobs and "hf_secret" not in jobs
     assert "3 trial(s) at once, each with 1 CPU and 0.5 GPU" in driver.output()
-    assert "will run again" in driver.output()
+    deaths = [line for line in driver.output().splitlines() if "will run again" in line]
+    assert len(deaths) > 1 and sum("CUDA error" in line for line in deaths) == 1
+    assert driver.output().count("was given a GPU but trained on its CPU") == 1
     study = Study("space")
     assert [trial.state for trial in study.finished()] == ["complete"] * 8 and len(tracked_runs(".")[1]) == 8
     assert cls_core.load("mlruns/studies/space/model").config == study.winner().config

@@ -5,11 +5,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cls_core.config.sections import Train
 from cls_core.runtime.errors import InputError, Problems
 from tests.tiny import command
 from tune.planning.checks import make_plan
-from tune.planning.resources import Node, choose_placement
-from tune.planning.search_file import SHIPPED_SPACES, read_search_file
+from tune.planning.request import SHIPPED_SPACES, Request
+from tune.planning.resources import GPU_NODE_TO_COME, Node, choose_placement
+from tune.planning.search_file import read_search_file
 from tune.study.settings import SearchSettings
 
 ATTACKS = {
@@ -20,12 +22,12 @@ ATTACKS = {
 
 
 def plan(path, **overrides):
-    return make_plan(path, None, None, overrides, local=True)
+    return make_plan(Request(path, overrides=overrides), local=True)
 
 
 @pytest.mark.parametrize("path", sorted(SHIPPED_SPACES.glob("*.yaml")), ids=lambda path: path.name)
 def test_shipped_spaces_are_valid_and_found_by_name(path):
-    space = read_search_file(path.name, {}, None, problems := Problems()).space
+    space = read_search_file(Request(path.name), problems := Problems()).space
     assert not problems.found and space.dimensions
     assert space.base.data.path is None or Path(space.base.data.path).is_dir()
 
@@ -73,7 +75,7 @@ def test_setting_a_key_pins_it_and_drops_what_cannot_apply(write_space):
 
 @given(st.integers(0, 1000))
 def test_a_key_is_drawn_exactly_when_it_has_an_effect(write_space, seed):
-    space, chance = read_search_file(write_space(ATTACKS), {}, None, Problems()).space, random.Random(seed)
+    space, chance = read_search_file(Request(write_space(ATTACKS)), Problems()).space, random.Random(seed)
     point = space.draw(lambda dimension: chance.choice(dimension.checked_values()))
     assert point.keys() == ATTACKS.keys() & space.base.replace(point).effective().keys()
 
@@ -98,3 +100,9 @@ def test_a_gpu_request_on_a_cpu_machine_is_refused_unless_it_may_wait(write_spac
         choose_placement(SearchSettings(resources={"gpu": 0.5}), train, nodes)
     placement = choose_placement(SearchSettings(resources={"gpu": 0.4}, wait_for_resources=True), train, nodes)
     assert placement.slots([Node("box", 16, 2)]) == 4
+
+
+@pytest.mark.parametrize(("waits", "gpu"), [(True, 1), (False, 0)])
+def test_a_search_that_waits_asks_for_gpus_that_are_scaled_to_zero(waits, gpu):
+    nodes = [Node("head", 4, 0), GPU_NODE_TO_COME]
+    assert choose_placement(SearchSettings(wait_for_resources=waits), Train(), nodes).gpu == gpu

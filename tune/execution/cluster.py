@@ -1,5 +1,6 @@
 """Starts Ray on loopback, or joins the user's cluster. Other modules import Ray only inside a session."""
 
+import json
 import logging
 import os
 import re
@@ -16,7 +17,7 @@ import cls_core
 from cls_core.runtime.cli import Terminated
 from cls_core.runtime.errors import InputError, first_line
 from cls_core.runtime.patching import attribute, environment
-from tune.planning.resources import Node
+from tune.planning.resources import Node, this_machine
 
 _CLUSTER_SWITCH = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 _CONNECT_SECONDS = 5
@@ -101,19 +102,30 @@ def _check_reachable(address: str) -> None:
         raise InputError(f"No Ray cluster answers at {address} ({error}). Check --address and RAY_ADDRESS.") from None
 
 
+def _start() -> None:
+    """With the GPUs that torch can use. Ray would also count Apple's, and those of a torch without CUDA."""
+    import ray
+
+    gpus = int(this_machine()[0].gpus)
+    ray.init(address="local", num_gpus=gpus, include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
+
+
 def _join(address: str) -> None:
     import ray
 
     if address != "auto":
         _check_reachable(address)
     packages = [str(Path(cls_core.__file__).parent), str(Path(__file__).parents[1])]
+    # Under `ray job submit`, Ray refuses a key that the job has set too, unless ours may replace it.
+    job = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")).get("runtime_env") or {}
+    ours = {
+        "env_vars": hub_variables(secret=False),
+        "py_modules": [*packages, *job.get("py_modules", [])],
+        "excludes": ["__pycache__", *job.get("excludes", [])],
+    }
     try:
-        ray.init(
-            address=address,
-            runtime_env={"env_vars": hub_variables(secret=False), "py_modules": packages, "excludes": ["__pycache__"]},
-            log_to_driver=False,
-            logging_level=logging.ERROR,
-        )
+        with environment({"RAY_OVERRIDE_JOB_RUNTIME_ENV": "1"}):
+            ray.init(address=address, runtime_env=ours, log_to_driver=False, logging_level=logging.ERROR)
     except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
         raise InputError(
             f"Could not join the Ray cluster at {address} ({first_line(error)}). Run the search on one of its "
@@ -133,7 +145,7 @@ def ray_session(address: str | None) -> Iterator[None]:
         try:
             with _keeping_sigterm():
                 if address is None:
-                    ray.init(address="local", include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
+                    _start()
                 else:
                     _join(address)
             yield
@@ -149,3 +161,10 @@ def live_nodes() -> list[Node]:
         for node in ray.nodes()
         if node["Alive"]
     ]
+
+
+def can_add_gpus() -> bool:
+    """Whether the cluster's autoscaler has a group of GPU nodes, also one that is scaled to zero."""
+    from ray._private.state import state
+
+    return bool((state.get_max_resources_from_cluster_config() or {}).get("GPU"))

@@ -64,6 +64,7 @@ class Coordinator:
         self._curves: dict[str, Curve] = {}
         # The stages are not asked again until something has changed, since an executor asks many times a second.
         self._is_stalled = False
+        self._told_of_gpu = False
         self.room = 0
         self.on_nodes(nodes)
         self._waiting = list(map(self._attempt, self.study.unfinished()))
@@ -82,6 +83,11 @@ class Coordinator:
     def _note(self, note: str) -> None:
         for listener in self.listeners:
             listener.on_note(note)
+
+    def _note_idle_gpu(self, outcome: Outcome) -> None:
+        if self.placement.gpu and outcome.resolved and outcome.resolved.device == "cpu" and not self._told_of_gpu:
+            self._told_of_gpu = True
+            self._note(f"The worker {outcome.worker} was given a GPU but trained on its CPU: its torch sees no CUDA.")
 
     def on_nodes(self, nodes: Sequence[Node]) -> None:
         self.room = self.placement.slots(nodes)
@@ -180,6 +186,7 @@ class Coordinator:
             self.weights.save_outcomes(run, report.predictions)
         if report.traceback:
             write_file(study.traceback_path(run), report.traceback.encode())
+        self._note_idle_gpu(report.outcome)
         study.put(run)
         study.update(seconds=self.agenda.seconds)
         self.weights.tidy()

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Protocol
 
 from cls_core.training.frozen import Cache
-from tune.execution.cluster import is_ray_running, live_nodes, ray_session
+from tune.execution.cluster import can_add_gpus, is_ray_running, live_nodes, ray_session
 from tune.execution.coordinator import Coordinator
 from tune.execution.worker import Worker
-from tune.planning.resources import Node, this_machine
+from tune.planning.resources import GPU_NODE_TO_COME, Node, this_machine
 
 
 class Executor(Protocol):
@@ -38,7 +38,9 @@ class OnRay:
     @contextmanager
     def session(self) -> Iterator[list[Node]]:
         with ray_session(self.address):
-            yield live_nodes()
+            nodes = live_nodes()
+            is_to_come = not self.is_local and not any(node.gpus for node in nodes) and can_add_gpus()
+            yield [*nodes, *[GPU_NODE_TO_COME] * is_to_come]
 
     def run(self, coordinator: Coordinator, cache: Path) -> None:
         from tune.execution.ray_tune import run_jobs

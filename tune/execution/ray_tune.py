@@ -4,8 +4,10 @@ Tune's stock Optuna, ASHA and MLflow glue is not used: it reports last scores in
 pruned trials as complete, and cannot be resumed or extended.
 """
 
+import inspect
 import io
 import signal
+import sys
 import tempfile
 import threading
 import time
@@ -20,6 +22,7 @@ from ray.tune.experiment import Trial
 from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
+from cls_core.config.own_metric import find_function, is_own
 from cls_core.runtime.cli import interruption
 from cls_core.runtime.errors import WorkFailed, first_line
 from cls_core.runtime.patching import environment
@@ -143,6 +146,21 @@ class _Watch(_Unsaved, tune.Callback):
             )
 
 
+@contextmanager
+def _sending_source(metric: str) -> Iterator[None]:
+    """Workers may lack the module of a user's own metric, so its code travels with the data."""
+    module = inspect.getmodule(find_function(metric)) if is_own(metric) else None
+    is_installed = "site-packages" in Path(getattr(module, "__file__", None) or "").parts
+    if module is None or is_installed or module.__name__ not in sys.modules:
+        yield
+        return
+    cloudpickle.register_pickle_by_value(module)
+    try:
+        yield
+    finally:
+        cloudpickle.unregister_pickle_by_value(module)
+
+
 def run_jobs(coordinator: Coordinator, cache: Path | None) -> None:
     """With a `cache`, the workers are on this machine and read its files."""
     plan, placement = coordinator.plan, coordinator.placement
@@ -153,7 +171,10 @@ def run_jobs(coordinator: Coordinator, cache: Path | None) -> None:
     datasets = {key: dataset.without_test() for key, dataset in plan.datasets.items()}
     # These go through the object store, which, unlike a job's environment, no dashboard or state API shows.
     secrets = {} if cache else hub_variables(secret=True)
-    trainable = tune.with_parameters(TrainingTrial, datasets=datasets, folders=folders, cache=cache, secrets=secrets)
+    with _sending_source(plan.metric):
+        trainable = tune.with_parameters(
+            TrainingTrial, datasets=datasets, folders=folders, cache=cache, secrets=secrets
+        )
     watch = _Watch(coordinator)
     variables = {
         "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",

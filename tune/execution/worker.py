@@ -14,6 +14,7 @@ from cls_core.config.schema import RunConfig
 from cls_core.data.dataset import Dataset
 from cls_core.models.folder import model_files
 from cls_core.models.screening import screen_encoder, screen_sample
+from cls_core.runtime.device import breaks_the_process
 from cls_core.runtime.errors import Diverged, InputError, OutOfMemory, WorkFailed, first_line
 from cls_core.training.frozen import Cache
 from cls_core.training.loop import Trainer
@@ -49,7 +50,10 @@ class Worker:
             report = self._advance()
         except _OutOfTime:
             report = Report(self._outcome(State.CUT, reason=CUT_REASON))
-        except Exception as error:  # to Tune, an escaping error would look like a dead worker
+        except Exception as error:
+            # To Tune an escaping error means a dead worker, which it then replaces.
+            if breaks_the_process(error):
+                raise
             is_worded = isinstance(error, WorkFailed | InputError)
             reason = str(error) if is_worded else f"{type(error).__name__}: {first_line(error)}"
             at_fault = isinstance(error, Diverged | OutOfMemory)

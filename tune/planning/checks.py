@@ -1,25 +1,29 @@
 """Every check that can be made before Ray starts. What passes them is a `Plan`."""
 
 import hashlib
-import re
-from collections.abc import Mapping
+import os
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from cls_core.config.fields import Role
 from cls_core.config.schema import RunConfig
-from cls_core.data.dataset import Dataset
+from cls_core.data.dataset import SPLIT_NAMES, Dataset
+from cls_core.data.splitting import sampled
 from cls_core.runtime.errors import InputError, Problems
 from cls_core.runtime.files import digest
 from cls_core.tasks.catalogue import prepare_dataset, read_dataset
 from cls_core.tasks.saved_model import is_model_folder
 from tune.planning.encoders import Encoders, choose_encoders
-from tune.planning.plan import Plan, data_key
+from tune.planning.plan import ALL_ROWS, Plan, data_key
+from tune.planning.request import Request
 from tune.planning.resources import choose_placement, this_machine
-from tune.planning.search_file import find_search_file, read_search_file
+from tune.planning.search_file import SearchFile, read_search_file
 from tune.study.definition import Definition
 from tune.study.record import Study
 from tune.study.space import Space
+
+# On data of more than twice this many rows, trials see a sample of this size.
+_TRIAL_ROWS = 10_000
 
 
 def model_files_in(folder: Path) -> dict[str, Path]:
@@ -38,15 +42,6 @@ def _folder_digest(folder: Path) -> str:
         with path.open("rb") as file:
             hashes[name] = hashlib.file_digest(file, "sha256").hexdigest()
     return digest(hashes)
-
-
-def _study_name(space: Path, data: str | Path | None, name: str | None) -> str:
-    if name is None:
-        stems = [space.stem, *([Path(data).resolve().stem] if data else [])]
-        return re.sub(r"[^\w.-]+", "_", "-".join(stems)).lstrip(".-")[:100]
-    if not re.fullmatch(r"\w[\w.-]{0,99}", name):
-        raise InputError(f"--name {name!r}: use up to 100 letters, digits, dots, dashes and underscores.")
-    return name
 
 
 def _configs_to_check(space: Space, interior: bool = False) -> list[RunConfig]:
@@ -78,14 +73,28 @@ def _check_datasets(space: Space, of_base: Dataset, problems: Problems) -> dict[
     return datasets
 
 
-def make_plan(
-    space_name: str | Path, data: str | Path | None, name: str | None, overrides: Mapping[str, Any], local: bool
-) -> Plan:
-    problems, stored = Problems(), None
+def _sample_size(file: SearchFile, dataset: Dataset) -> int | None:
+    """Only a search that plans its own time, on texts, samples unasked."""
+    varies_data = set(file.space.keys) & set(file.space.base.keys_with(Role.ROWS))
+    plans = file.settings.trials == "auto" and file.space.dimensions and "data.sample_rows" not in file.pinned
+    is_large = len(dataset.train) > 2 * _TRIAL_ROWS and dataset.columns.text
+    return _TRIAL_ROWS if plans and is_large and not varies_data else None
+
+
+def _experiment(file: SearchFile, before: Definition | None) -> str:
+    named = file.settings.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME")
+    return named or (before.experiment if before else file.path.stem)
+
+
+def make_plan(request: Request, local: bool) -> Plan:
+    problems, name, stored = Problems(), None, None
     with problems.collect():
-        name = _study_name(find_search_file(space_name), data, name)
+        name = request.study_name()
         stored = study.definition if (study := Study.find(name)) else None
-    file = read_search_file(space_name, overrides, data, problems, stored)
+    if stored and request.earlier and stored.started_from != request.earlier:
+        raise InputError(f"The study {name} exists, and did not start from {request.earlier}. Choose another --name.")
+    earlier = Study(request.earlier) if request.earlier and not stored else None
+    file = read_search_file(request, problems, stored, earlier)
     settings, base = file.settings, file.space.base
     if not file.space.dimensions:
         # Without a space it is one tracked training, unless a stage is asked for by name.
@@ -99,11 +108,18 @@ def make_plan(
 
     datasets, encoders = {}, Encoders([], file.space, [])
     with problems.collect():
-        dataset = read_dataset(base)
-        encoders = choose_encoders(file, dataset, stored)
-        datasets = _check_datasets(encoders.space, dataset, problems)
-        if settings.register_as and not dataset.columns.text:
-            problems.add("search.register_as: only models that read text columns are logged to MLflow. Remove the key.")
+        dataset = read_dataset(base.replace(ALL_ROWS))
+        is_kept = stored and "data.sample_rows" not in file.pinned
+        size = stored.base["data.sample_rows"] if stored and is_kept else _sample_size(file, dataset)
+        base = base.replace({"data.sample_rows": base.data.sample_rows or size})
+        for_trials = sampled(dataset, base.data.sample_rows)
+        encoders = choose_encoders(replace(file, space=Space(base, file.space.dimensions)), for_trials, stored)
+        datasets = _check_datasets(encoders.space, for_trials, problems)
+        if base.data.sample_rows:
+            if len(datasets) > 1:
+                problems.add("data.sample_rows cannot go with a space that varies the data. Remove one of them.")
+            whole = encoders.space.base.replace(ALL_ROWS)
+            datasets[data_key(whole)] = prepare_dataset(dataset, [whole])
         if settings.refit and (dataset.problem.memberships(dataset.dev.targets)[1] >= dataset.problem.outputs).any():
             problems.add(
                 "search.refit: dev has labels that train lacks. Add training rows with them, or remove the key."
@@ -117,7 +133,7 @@ def make_plan(
     folders = {str(folder): folder for config in configs for folder in config.local_folders().values()}
     fingerprints = [dataset.fingerprints for dataset in datasets.values()]
     definition = Definition(
-        experiment=file.path.stem,
+        experiment=_experiment(file, earlier.definition if earlier else stored),
         base={**space.base.flat(), "train.metric": dataset.problem.choose_metric(base.train.metric)},
         dimensions=list(space.dimensions),
         settings=settings,
@@ -125,6 +141,9 @@ def make_plan(
         folders={path: _folder_digest(folder) for path, folder in folders.items()},
         encoders=encoders.names,
         edition=file.edition,
+        source=request.space_name,
+        rows={split: len(rows) for split in SPLIT_NAMES if (rows := getattr(dataset, split))},
+        started_from=stored.started_from if stored else request.earlier,
         **({"first_format": stored.first_format} if stored else {}),
     )
     picks = file.asks_for_screen and "model.name" in space.keys

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 
 from cls_core.config.files import anchor_path
-from cls_core.config.schema import RunConfig, TextConfig
+from cls_core.config.schema import REVISIONS, RunConfig, TextConfig
 from cls_core.data.dataset import Dataset
-from cls_core.models.encoders import candidate_encoders, is_downloaded
+from cls_core.models.encoders import candidate_encoders, is_downloaded, with_revisions
 from cls_core.runtime.cli import say
 from cls_core.runtime.errors import InputError
 from cls_core.tasks.catalogue import task_for
@@ -56,6 +56,10 @@ def choose_encoders(file: SearchFile, dataset: Dataset, stored: Definition | Non
     if wanted and stored and stored.encoders:
         # What could be fetched may differ from day to day, and the study's space must not.
         names, wanted = stored.encoders, []
+    searched = next((d.choices or [] for d in file.space.dimensions if d.key == _NAME), [])
+    if stored and REVISIONS in stored.base and REVISIONS in base.flat():
+        base = base.replace({REVISIONS: {**stored.base[REVISIONS], **base.flat()[REVISIONS]}})
+    base = with_revisions(base, [*names, *wanted, *searched])
     for name in wanted:
         config, is_new = base.replace({_NAME: name}), not is_downloaded(name)
         if is_new:

@@ -19,10 +19,15 @@ from tune.planning.resources import Node, Placement
 from tune.study.definition import Defined, Definition
 from tune.study.runs import short_name
 
+ALL_ROWS = {"data.sample_rows": None}
 _FOLDS, _MOST_ROWS_FOR_FOLDS = 5, 5000
 # `trials: auto` allows this many seconds for each square root of the data's size in characters, within limits.
 _SECONDS_PER_ROOT, _SECONDS_RANGE = 1.0, (120, 600)
 _SLOWDOWN_WITHOUT_BF16 = 2.5
+# Where trials see a sample, it allows this many trainings of base on all rows beside that.
+_BASE_TRAININGS_FOR_DELIVERY = 1.5
+# A search that starts from an earlier one has less left to find.
+_SHARE_AFTER_A_STUDY = 0.5
 # Multiplications per second of one core with bf16, until runs have been timed.
 _GUESSED_SPEED = 1e11
 # A worker's libraries; and for each trained weight, itself, its gradient, Adam's two moments and a copy.
@@ -52,15 +57,25 @@ class Plan(Defined):
     screen_picks_encoder: bool = False
 
     def dataset(self, config: RunConfig | None = None) -> Dataset:
-        """By default base's. All have the same dev targets."""
+        """By default base's. Those of all trials have the same dev targets."""
         return self.datasets[data_key(config or self.space.base)]
+
+    @property
+    def samples(self) -> bool:
+        """Whether the trials see only a part of the rows."""
+        return self.space.base.data.sample_rows is not None
+
+    @property
+    def whole_dataset(self) -> Dataset:
+        return self.dataset(self.space.base.replace(ALL_ROWS))
 
     def simplest(self, config: RunConfig) -> dict[str, Any]:
         """Equal for configs that train the same model."""
         return task_for(config).simplify(config, self.dataset(config)).effective()
 
     def cost(self, config: RunConfig) -> Cost:
-        return task_for(config).cost(config, self.dataset(config))
+        """Per row, so a sample tells it without all rows being tokenized for every encoder."""
+        return task_for(config).cost(config, self.dataset(None if self.samples else config))
 
     @property
     def refits(self) -> bool:
@@ -94,7 +109,11 @@ class Plan(Defined):
         known = self.dataset().known
         sample = range(0, len(known), max(1, len(known) // 1000))
         size = len(known) * sum(min(len(known.inputs.describe(row).encode()), 1000) for row in sample) / len(sample)
-        return self._slowdown * min(max(_SECONDS_PER_ROOT * size**0.5, _SECONDS_RANGE[0]), _SECONDS_RANGE[1])
+        seconds = self._slowdown * min(max(_SECONDS_PER_ROOT * size**0.5, _SECONDS_RANGE[0]), _SECONDS_RANGE[1])
+        if self.samples:
+            work = self.cost(self.space.base).training_work_per_row * len(self.whole_dataset.known)
+            seconds += _BASE_TRAININGS_FOR_DELIVERY * work / self.guessed_speed
+        return seconds * (_SHARE_AFTER_A_STUDY if self.definition.started_from else 1)
 
     @property
     def allowance(self) -> float | None:
@@ -109,7 +128,7 @@ class Plan(Defined):
             return [*lines, f"One run of base, scored by dev {metric}."]
         count = f"up to {settings.most_trials}" if settings.trials == "auto" else settings.trials
         budget = f", within {settings.time_budget:g} s" if settings.time_budget else ""
-        goal = f"smooth dev {metric}" if self.space.base.train.smooth else f"dev {metric}"
+        goal = f"smooth dev {metric}" if self.space.base.train.ranks_by_smooth else f"dev {metric}"
         lines.append(
             f"Tune: {count} trials{budget} for the best {goal} "
             f"(sampler {settings.sampler}, pruner {settings.pruner}); trial 0 is base."
@@ -138,7 +157,9 @@ class Plan(Defined):
         notes = dict.fromkeys(note for dataset in self.datasets.values() for note in dataset.notes)
         rows = "all rows" if self.refits else "the train rows"
         scored = ", scored once on test beside base" if self.dataset().test else ""
-        lines = [f"Study: {self.name}", f"Data: {self.dataset().summary()}.", *(f"  {note}" for note in notes)]
+        lines = [f"Study: {self.name}", f"Data: {self.whole_dataset.summary()}.", *(f"  {note}" for note in notes)]
+        lines += [f"  Trials see a sample: {self.dataset().summary()}."] if self.samples else []
+        lines += [f"Base: the winner of {earlier}."] if (earlier := self.definition.started_from) else []
         return printable("\n".join([*lines, *self._stages(), f"Deliver: the winner trained on {rows}{scored}."]))
 
     def describe_resources(self, placement: Placement, nodes: Sequence[Node]) -> str:

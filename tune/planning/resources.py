@@ -21,6 +21,10 @@ class Node:
     gpus: float
 
 
+# Stands for the GPU nodes that an autoscaler could add. It has room for nothing.
+GPU_NODE_TO_COME = Node("a GPU node that is not up", 0, 0)
+
+
 @dataclass(frozen=True)
 class Placement:
     """What one run asks for, and how many may run at once."""
@@ -76,7 +80,8 @@ def choose_placement(settings: SearchSettings, train: Train, nodes: Sequence[Nod
         raise InputError("train.device: Ray gives each trial its GPU. Use auto, and limit CUDA_VISIBLE_DEVICES.")
     gpu = settings.resources.gpu
     if gpu is None:
-        gpu = float(train.device == "cuda" or (train.device == "auto" and any(node.gpus for node in nodes)))
+        has_gpus = any(node.gpus for node in nodes) or (settings.wait_for_resources and GPU_NODE_TO_COME in nodes)
+        gpu = float(train.device == "cuda" or (train.device == "auto" and has_gpus))
     if train.device != "auto" and bool(gpu) != (train.device == "cuda"):
         raise InputError(f"train.device is {train.device} but search.resources.gpu is {gpu:g}. Remove one of them.")
     cpu = settings.resources.cpu or train.threads or _default_cpus(settings, gpu, nodes)

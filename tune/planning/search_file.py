@@ -8,19 +8,28 @@ from typing import Any
 from pydantic import ValidationError
 
 from cls_core.config.fields import dotted_fields, nest
-from cls_core.config.files import anchor_paths, apply_overrides, describe_errors, flatten, parse_config
+from cls_core.config.files import (
+    anchor_paths,
+    apply_overrides,
+    describe_errors,
+    flatten,
+    is_run_config,
+    parse_config,
+    run_settings,
+)
 from cls_core.config.migrations import upgrade_settings
 from cls_core.config.schema import CONFIG_CLASSES, DATA_PATH_KEYS, RunConfig
 from cls_core.config.yaml_text import read_yaml
 from cls_core.runtime.errors import InputError, Problems, listing, suggestion
 from cls_core.runtime.files import digest
+from tune.planning.inheriting import inherited
+from tune.planning.request import SHIPPED_SPACES, Request
 from tune.planning.space_parsing import SCREENED, dotted_entries, parse_space
 from tune.study.definition import Definition
+from tune.study.record import Study
 from tune.study.settings import SearchSettings
 from tune.study.space import Space
 
-# Beside the package, both in a clone and in an installed wheel.
-SHIPPED_SPACES = Path(__file__).resolve().parents[2] / "search_spaces"
 _SECTIONS = ("base", "space", "search")
 SEARCH_KEYS = [key for key, _ in dotted_fields(SearchSettings, "search.")]
 
@@ -37,16 +46,6 @@ class SearchFile:
     # Whether the space has `model.name: screen`.
     asks_for_screen: bool
     edition: str | None
-
-
-def find_search_file(name: str | Path) -> Path:
-    for path in (Path(name), SHIPPED_SPACES / name, SHIPPED_SPACES / f"{name}.yaml"):
-        if path.is_file():
-            return path
-    shipped = sorted(path.name for path in SHIPPED_SPACES.glob("*.yaml"))
-    raise InputError(
-        f"--space {name}: no such file.{suggestion(str(name), shipped, 0.6)} Shipped spaces: {listing(shipped)}."
-    )
 
 
 def _section(content: Mapping[str, Any], name: str, path: Path) -> dict[str, Any]:
@@ -73,14 +72,37 @@ def _valid_part(settings: Mapping[str, Any]) -> RunConfig:
     return config
 
 
-def _as_it_began(content: dict[str, Any], stored: Definition, path: Path) -> dict[str, Any]:
-    """A study goes on with the shipped space that it began with, whatever a later release ships under that name."""
+def _as_written(stored: Definition) -> dict[str, Any]:
+    """A stored study's search file, without its data."""
     base = {key: value for key, value in stored.base.items() if key not in DATA_PATH_KEYS}
-    base.update({key: value for key, value in _section(content, "base", path).items() if key in DATA_PATH_KEYS})
     space: dict[str, Any] = {dimension.key: dimension.as_entry() for dimension in stored.dimensions}
     if stored.encoders and "model.name" in space:
         space["model.name"] = SCREENED
     return {"base": base, "space": space, "search": stored.settings.model_dump(mode="json")}
+
+
+def _as_one_run(content: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    """A run config as a search file. One that trains on dev too is scored on dev first, and then refitted."""
+    base = run_settings(content, path)
+    return {"base": {**base, "data.fold_dev": False}, "search": {"refit": bool(base.get("data.fold_dev"))}}
+
+
+def _content(request: Request, stored: Definition | None, earlier: Study | None) -> tuple[dict[str, Any], str | None]:
+    """The sections that hold for this search, and the edition of a shipped file."""
+    path, given = request.path, request.space
+    content = dict(given) if isinstance(given, Mapping) else read_yaml(path) if given else {}
+    edition = digest(content) if isinstance(given, str | Path) and path.resolve().parent == SHIPPED_SPACES else None
+    if is_run_config(content):
+        content = _as_one_run(content, path)
+    if stored and (stored.started_from or (edition and stored.edition != edition)):
+        # A study goes on as it began, whatever has become of the shipped space or the study that it began from.
+        data = {key: value for key, value in _section(content, "base", path).items() if key in DATA_PATH_KEYS}
+        content, edition = _as_written(stored), stored.edition
+        content["base"].update(data)
+    elif earlier:
+        content = content or _as_written(earlier.definition)
+        content = inherited(earlier, content.get("space") or {}, _section(content, "search", path))
+    return content, edition
 
 
 def _checked_starts(settings: SearchSettings, space: Space, written: Collection[str], source: str) -> SearchSettings:
@@ -95,21 +117,14 @@ def _checked_starts(settings: SearchSettings, space: Space, written: Collection[
 
 
 def read_search_file(
-    name: str | Path,
-    overrides: Mapping[str, Any],
-    data: str | Path | None,
-    problems: Problems,
-    stored: Definition | None = None,
+    request: Request, problems: Problems, stored: Definition | None = None, earlier: Study | None = None
 ) -> SearchFile:
     """Problems go to `problems`, and defaults stand in for the parts that have them.
 
-    `stored` is the definition of the study that this search continues.
+    `stored` is the definition of the study that this search continues, and `earlier` the study that it starts from.
     """
-    path = find_search_file(name)
-    content = read_yaml(path)
-    edition = digest(content) if path.resolve().parent == SHIPPED_SPACES else None
-    if stored and edition and stored.edition != edition:
-        content, edition = _as_it_began(content, stored, path), stored.edition
+    path, name, overrides, data = request.path, request.space_name, request.overrides, request.data
+    content, edition = _content(request, stored, earlier)
     source = f"{name} and --set" if overrides else str(name)
     for key in content:
         if key not in _SECTIONS:

@@ -122,7 +122,7 @@ def advise(study: Study, winner: Run, importance: dict[str, float], dev_rows: in
 
     ranked = sorted((direction(study.metric) * (trial.score or 0) for trial in complete), reverse=True)
     if (
-        not study.space.base.train.smooth
+        not study.space.base.train.ranks_by_smooth
         and len(ranked) >= _FEWEST_COMPLETE
         and (lead := ranked[0] - statistics.median(ranked)) < dev_error
     ):

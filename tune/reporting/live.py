@@ -2,10 +2,10 @@
 
 from types import TracebackType
 
-from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
+from cls_core.runtime.cli import progress_console
 from cls_core.runtime.errors import printable
 from cls_core.runtime.terminal import format_table
 from tune.execution.coordinator import Attempt
@@ -21,7 +21,7 @@ class LiveTable:
 
     def __init__(self, study: Study) -> None:
         self.study = study
-        self.console = Console(stderr=True, markup=False, highlight=False)
+        self.console = progress_console()
         self._live = Live(console=self.console, transient=True, auto_refresh=False, redirect_stdout=False)
         self._running: dict[str, Attempt] = {}
 
@@ -55,7 +55,7 @@ class LiveTable:
         self._draw()
 
     def on_note(self, note: str) -> None:
-        self.console.print(printable(note), soft_wrap=True)
+        self.console.print(printable(note))
 
     def _draw(self) -> None:
         if not self.console.is_terminal:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from cls_core.config.schema import RunConfig
+from cls_core.runtime.display import Tabular
 from tune.reporting.summary import summary
 from tune.reporting.tables import csv_table
 from tune.reporting.verdict import verdict
@@ -14,15 +15,12 @@ from tune.study.record import Study
 from tune.study.runs import Conclusion, Run
 from tune.study.weights import Weights
 
-if TYPE_CHECKING:
-    import pandas as pd
-
 _LEADERBOARD_ROWS = 20
 
 
 @dataclass(frozen=True)
-class SearchResult:
-    """A finished study."""
+class SearchResult(Tabular):
+    """A finished study. Its frame has a row for each trial, as `tune.results --csv` writes them."""
 
     name: str
     trials: list[Run] = field(repr=False)
@@ -37,11 +35,13 @@ class SearchResult:
     best_config: RunConfig = field(repr=False)
     # The winner as an MLflow model, if it could be logged.
     model_uri: str | None
+    # Opens the trials in MLflow's pages, best first.
+    table_url: str | None = field(repr=False)
     summary: str = field(repr=False)
-    _table: tuple[list[str], list[dict[str, Any]]] = field(repr=False)
+    _rows: tuple[list[str], list[dict[str, Any]]] = field(repr=False)
 
     @classmethod
-    def of(cls, study: Study, conclusion: Conclusion, model_uri: str | None) -> SearchResult:
+    def of(cls, study: Study, conclusion: Conclusion, model_uri: str | None, table_url: str | None) -> SearchResult:
         return cls(
             study.name,
             study.trials,
@@ -52,13 +52,13 @@ class SearchResult:
             Weights(study).offered,
             study.runs[conclusion.delivered].config,
             model_uri,
+            table_url,
             summary(study, _LEADERBOARD_ROWS),
             csv_table(study),
         )
 
-    def frame(self) -> pd.DataFrame:
-        """One row for each trial, as `tune.results --csv` writes them."""
-        import pandas as pd
+    def _table(self) -> dict[str, Any]:
+        return {"columns": self._rows[0], "data": self._rows[1]}
 
-        columns, rows = self._table
-        return pd.DataFrame(rows, columns=columns)
+    def _caption(self) -> str:
+        return f"{self.verdict} The model is in {self.model_dir}."

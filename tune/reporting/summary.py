@@ -2,11 +2,13 @@
 
 import shlex
 from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
 
-from cls_core.runtime.errors import printable
+from cls_core.runtime.errors import InputError, printable
 from cls_core.runtime.terminal import format_metrics, format_table
-from tune.reporting.tables import encoder_table, front_table, leaderboard, rounds_table
-from tune.reporting.verdict import verdict
+from tune.reporting.tables import encoder_table, front_table, leaderboard, rounds_table, score_text
+from tune.reporting.verdict import verdict, verdict_word
 from tune.study.record import REPORT, STUDIES, Study
 from tune.study.runs import Conclusion, Kind, State
 
@@ -48,3 +50,26 @@ def summary(study: Study, most: int | None = None) -> str:
         offered = f" The best model so far is in {STUDIES / study.name / 'model'}." if study.winner() else ""
         sections.append(f"The study is not finished; its search command continues it.{offered}")
     return printable("\n\n".join(sections))
+
+
+def _megabytes(folder: Path) -> float:
+    """A file that is linked into several places counts once."""
+    files = {(found := path.stat()).st_ino: found.st_size for path in folder.rglob("*") if path.is_file()}
+    return sum(files.values()) / 1e6
+
+
+def _overview_row(name: str) -> list[str]:
+    try:
+        study = Study(name)
+    except InputError:
+        return [name, "cannot be read", "", "", "", "", ""]
+    winner, conclusion = study.winner(), study.conclusion()
+    test = conclusion.test.get(study.metric) if conclusion and conclusion.test else None
+    state = verdict_word(study, conclusion) if conclusion else "unfinished"
+    scores = map(score_text, (winner.score if winner else None, test))
+    return [name, state, winner.name if winner else "", study.metric, *scores, f"{_megabytes(study.folder):,.1f}"]
+
+
+def overview(names: Sequence[str]) -> str:
+    titles = ["study", "verdict", "winner", "metric", "dev", "test", "MB"]
+    return printable(f"The studies here, the latest first:\n{format_table(titles, list(map(_overview_row, names)))}")

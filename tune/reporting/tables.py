@@ -41,7 +41,7 @@ def leaderboard(study: Study, most: int | None, winner: Run | None, is_final: bo
     keys, runs = varied_keys(study), study.of_kind(Kind.TRIAL, Kind.FROZEN)
     runs = sorted(sorted(runs, key=lambda run: run.merit, reverse=True), key=lambda run: _STATE_ORDER.index(run.state))
     runs = [run for rank, run in enumerate(runs) if most is None or rank < most or run.is_base or run is winner]
-    timed, smooth = study.settings.latency is not None, study.space.base.train.smooth
+    timed, smooth = study.settings.latency is not None, study.space.base.train.ranks_by_smooth
     rows = []
     for run in runs:
         notes = [
@@ -124,5 +124,5 @@ def csv_table(study: Study) -> tuple[list[str], list[dict[str, Any]]]:
         for trial in study.trials
     ]
     metrics = next((list(trial.best.metrics) for trial in study.trials if trial.best), [])
-    further = ["smooth"] * study.space.base.train.smooth + ["latency_ms"] * bool(study.settings.latency)
+    further = ["smooth"] * study.space.base.train.ranks_by_smooth + ["latency_ms"] * bool(study.settings.latency)
     return ["trial", "state", "score", *metrics, *further, "seconds", *study.space.keys, "reason"], rows

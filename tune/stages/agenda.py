@@ -9,7 +9,7 @@ from typing import ClassVar
 
 from cls_core.config.schema import RunConfig
 from cls_core.runtime.files import digest
-from tune.planning.plan import Plan
+from tune.planning.plan import ALL_ROWS, Plan
 from tune.study.record import Study
 from tune.study.runs import Kind, Run, State
 from tune.study.weights import Weights
@@ -130,6 +130,7 @@ class Agenda:
 
     def delivery_estimate(self, config: RunConfig) -> float:
         """Seconds to keep back, should this config win. A frozen encoder's features are in the cache by then."""
-        if not self.plan.refits or not config.takes_steps:
+        if not self.plan.samples and not (self.plan.refits and config.takes_steps):
             return 0.0
-        return self.estimate(config.replace({"data.fold_dev": True})) / (SPEED_UP_ALONE if self.slots > 1 else 1)
+        final = config.replace({**ALL_ROWS, "data.fold_dev": self.plan.refits})
+        return self.estimate(final) / (SPEED_UP_ALONE if self.slots > 1 else 1)

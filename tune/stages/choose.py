@@ -5,6 +5,7 @@ from functools import cache
 
 import numpy as np
 
+from cls_core.config.own_metric import is_own
 from cls_core.scoring.problem import Outcomes
 from cls_core.scoring.uncertainty import metric_scorer
 from cls_core.training.record import Merit
@@ -95,6 +96,7 @@ class Choose(Stage):
             scorer=metric_scorer(dataset.problem, study.metric),
             contenders=len(study.of_kind(Kind.TRIAL, Kind.SCREEN)) - 1,
             needs_verdict=not dataset.test,
+            may_smooth=not is_own(study.metric),
         )
 
     def _has_time(self, runs: list[Run], leader: Run) -> bool:

@@ -46,6 +46,8 @@ class Contest:
     contenders: int
     # Without test data, the rounds must also say whether the winner beats base.
     needs_verdict: bool
+    # Whether the smooth score may stand in for the metric, as it may not for a user's own.
+    may_smooth: bool = True
 
     def _rounds(self, names: Sequence[str], done: int) -> list[int]:
         """A trial's own seed was picked for being lucky, so it counts only until there are fresh ones."""
@@ -58,7 +60,7 @@ class Contest:
 
     def _difference(self, ours: str, theirs: str, rounds: Sequence[int], scorer: Scorer | None = None) -> Difference:
         targets = np.concatenate([self.targets[index] for index in (rounds if self.has_folds else rounds[:1])])
-        scorer = scorer or (self.scorer if len(targets) >= _ROWS_FOR_THE_METRIC else smooth_scorer)
+        scorer = scorer or (smooth_scorer if self.may_smooth and len(targets) < _ROWS_FOR_THE_METRIC else self.scorer)
         return Difference(self._runs(ours, rounds), self._runs(theirs, rounds), targets, scorer)
 
     def gain(self, winner: str, done: int) -> Gain | None:

@@ -2,6 +2,7 @@
 
 from cls_core.scoring.problem import Calibration
 from cls_core.tasks.saved_model import read_description
+from tune.planning.plan import ALL_ROWS
 from tune.stages.agenda import Stage
 from tune.stages.recipes import on_all_rows
 from tune.study.record import Study
@@ -30,11 +31,12 @@ class Deliver(Stage):
             point = on_all_rows(
                 candidate, calibrations_of(candidate, self.study), len(dataset.known) / len(dataset.train)
             )
+        point = {**point, **ALL_ROWS} if self.plan.samples else point
         return Run(Kind.FINAL, name, candidate.base, point, repeats=candidate.name, latency_ms=candidate.latency_ms)
 
     def finished_model(self, candidate: Run, scores_suffice: bool = False) -> Run | None:
         """The complete run that trained the candidate's config on all the rows that a delivered model should see."""
-        wanted, dataset = self._final(candidate), self.plan.dataset(candidate.config)
+        dataset = self.plan.dataset((wanted := self._final(candidate)).config)
         rows = len(dataset.known if self.plan.refits else dataset.train)
         screens = [run for run in self.study.of_kind(Kind.SCREEN) if run.outcome and run.outcome.rows == rows]
         same = [run for run in (candidate, *screens) if run.config == wanted.config]

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from cls_core.config.schema import DATA_PATH_KEYS
+from cls_core.config.schema import DATA_PATH_KEYS, REVISIONS
+from cls_core.data.dataset import describe_part
 from tune.study.definition import Definition
 from tune.study.space import Dimension
 
@@ -16,7 +17,7 @@ def _base_differences(stored: Definition, asked: Definition) -> list[str]:
     return [
         f"{key} was {before.get(key)!r}, now {value!r}" if before.get(key) != value else f"the files of {value} changed"
         for key, value in asked.base.items()
-        if key not in DATA_PATH_KEYS and content(stored, before.get(key)) != content(asked, value)
+        if key not in (*DATA_PATH_KEYS, REVISIONS) and content(stored, before.get(key)) != content(asked, value)
     ]
 
 
@@ -40,8 +41,15 @@ def _space_differences(stored: Definition, asked: Definition) -> list[str]:
 
 def differences(stored: Definition, asked: Definition) -> list[str]:
     """Empty if the study can go on. Ranges may widen, and search settings other than latency may change."""
-    found = [f"the {part} data changed" for part, value in asked.data.items() if stored.data[part] != value]
+    found = [
+        f"{describe_part(part)} changed" for part, value in asked.data.items() if stored.data.get(part, value) != value
+    ]
     found += _base_differences(stored, asked) + _space_differences(stored, asked)
+    found += [
+        f"the revision of {name} was {revision}"
+        for name, revision in stored.base.get(REVISIONS, {}).items()
+        if asked.base.get(REVISIONS, {}).get(name, revision) != revision
+    ]
     if stored.settings.latency != asked.settings.latency:
         found.append(f"search.latency was {stored.settings.latency}, now {asked.settings.latency}")
     found += [

@@ -28,6 +28,11 @@ class Definition:
     edition: str | None = None
     # The format in which the study began. Keys added since then keep the values that the migration gave them.
     first_format: int = FORMAT_VERSION
+    # The search file's name, and the rows of each split.
+    source: str = ""
+    rows: dict[str, int] = field(default_factory=dict)
+    # The earlier study whose winner is this one's base.
+    started_from: str | None = None
 
     @cached_property
     def space(self) -> Space:

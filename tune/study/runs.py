@@ -135,7 +135,7 @@ class Run:
     @property
     def goal(self) -> Goal:
         assert self.base.train.metric is not None
-        return Goal(self.base.train.metric, self.base.train.smooth or self.kind is Kind.SCREEN)
+        return Goal(self.base.train.metric, self.base.train.ranks_by_smooth or self.kind is Kind.SCREEN)
 
     @cached_property
     def best(self) -> Evaluation | None:

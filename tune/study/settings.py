@@ -85,6 +85,8 @@ class SearchSettings(Section):
     """Wait for an autoscaler instead of refusing resources that the cluster lacks."""
     confirm: Confirm | None = Confirm()
     latency: Latency | None = None
+    experiment: Annotated[str, Field(min_length=1)] | None = None
+    """The MLflow experiment. Left out: `MLFLOW_EXPERIMENT_NAME`, or else the search file's stem."""
     register_as: Annotated[str, Field(pattern=r"^\w[\w.-]*$")] | None = None
     """Register the winner under this name in MLflow's model registry."""
 

@@ -36,6 +36,10 @@ def _signature(description: Description, columns: list[str]) -> Any:
     outputs: list[Any] = [ColSpec(label, "label", required=False), ColSpec(score, "score", required=False)]
     # Of several text columns, a row needs only one.
     inputs: list[Any] = [ColSpec(DataType.string, name, required=len(columns) == 1) for name in columns]
+    if not columns:
+        inputs = [ColSpec(DataType.string, "id"), ColSpec(Array(DataType.double), "features")]
+        inputs.append(ColSpec(Array(DataType.string), "neighbours"))
+        outputs.insert(0, ColSpec(DataType.string, "id"))
     params = [ParamSpec("top_k", DataType.long, 0), ParamSpec("min_precision", DataType.double, 0.0)]
     return ModelSignature(Schema(inputs), Schema(outputs), ParamSchema(params))
 
@@ -89,9 +93,9 @@ def _holds(model: Any, tags: dict[str, str], delivered: Run) -> bool:
 
 
 def log_winner(study: Study, tracker: Tracker) -> str | None:
-    """The model's URI, or None for a model that does not take a table of texts. Safe to repeat."""
+    """The model's URI. Safe to repeat."""
     winner, delivered, client = study.winner(), study.delivered(), tracker.client
-    if winner is None or delivered is None or not read_description(study.folder / "model").columns.text:
+    if winner is None or delivered is None:
         return None
     run_id, trial = tracker.run_id(PARENT), winner.name if winner.number is None else str(winner.number)
     # A run that was cut and then trained to its end keeps its name, but not its time.

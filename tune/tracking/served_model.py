@@ -8,7 +8,7 @@ from mlflow.pyfunc.model import PythonModel
 
 
 class Classifier(PythonModel):
-    """A table of texts in, a table of labels and scores out."""
+    """A table of texts or of a graph's nodes in, a table of labels and scores out."""
 
     def load_context(self, context: Any) -> None:
         import cls_core
@@ -18,11 +18,12 @@ class Classifier(PythonModel):
         self.columns = context.model_config["columns"]
 
     def predict(self, context: Any, model_input: pd.DataFrame, params: dict[str, Any] | None = None) -> pd.DataFrame:
-        texts = model_input.reindex(columns=self.columns).astype(object)
+        rows = model_input.to_dict("records")
+        inputs = [[row.get(name) for name in self.columns] for row in rows] if self.columns else rows
         # MLflow gives every parameter a value, and 0 stands for not asked.
         options: dict[str, Any] = {name: (params or {}).get(name) or None for name in ("top_k", "min_precision")}
-        predictions = self.predictor.predict(texts.where(texts.notna(), None).to_numpy().tolist(), **options)
-        return pd.DataFrame(predictions, columns=None if predictions else ["label", "score"], dtype=object)
+        predictions = self.predictor.predict(inputs, **options)
+        return pd.DataFrame(list(predictions), columns=None if predictions else ["label", "score"], dtype=object)
 
 
 set_model(Classifier())

@@ -10,9 +10,10 @@ from cls_core.runtime.patching import environment
 from tune.execution.coordinator import Attempt
 from tune.study.record import Study
 from tune.study.runs import Kind, Run
+from tune.tracking.links import table_url
 from tune.tracking.local_store import own_store
 from tune.tracking.mlflow_model import log_winner
-from tune.tracking.tracked_runs import all_runs, runs_of, study_run
+from tune.tracking.tracked_runs import PARENT, all_runs, runs_of, study_run
 from tune.tracking.tracker import Tracker, without_credentials
 
 _SECONDS_TO_CATCH_UP = 30
@@ -51,8 +52,9 @@ class StudyTracking:
         self.study = study
         # A store inside the working folder is copied along with the study, and so needs no new id.
         identity = study.header.id if own_store() else study.header.shared_id
-        self.tracker = Tracker(identity, os.environ.get("MLFLOW_EXPERIMENT_NAME") or study.definition.experiment)
+        self.tracker = Tracker(identity, study.definition.experiment)
         self.model_uri: str | None = None
+        self.table_url: str | None = None
 
     def begin(self) -> None:
         self.tracker.put(*all_runs(self.study, "running"))
@@ -72,6 +74,7 @@ class StudyTracking:
         tracker.put(*all_runs(self.study, state))
         problem = "" if tracker.close(seconds) else tracker.last_error or "it is too slow"
         if not problem and state == "complete":
+            self.table_url = table_url(self.study, tracker.uri, tracker.experiment_id, tracker.run_id(PARENT))
             try:
                 timeout = max(os.environ["MLFLOW_HTTP_REQUEST_TIMEOUT"], _UPLOAD_TIMEOUT, key=int)
                 with environment({"MLFLOW_HTTP_REQUEST_TIMEOUT": timeout}):

@@ -41,6 +41,8 @@ class TrackedRun:
     metrics: list[tuple[str, float, int]] = field(default_factory=list)
     # Text files, by name.
     artifacts: dict[str, str] = field(default_factory=dict)
+    # Each with its `split`, `name`, `digest` and number of `rows`.
+    datasets: list[dict[str, Any]] = field(default_factory=list)
 
     @property
     def status(self) -> str:
@@ -56,7 +58,8 @@ def as_params(settings: dict[str, Any]) -> dict[str, str]:
 
 
 def prefixed(prefix: str, metrics: dict[str, float] | None, step: int = 0) -> list[tuple[str, float, int]]:
-    return [(f"{prefix}_{name}", value, step) for name, value in (metrics or {}).items()]
+    """A user's own metric has a colon in its name, which MLflow refuses on Windows."""
+    return [(f"{prefix}_{name.replace(':', '.')}", value, step) for name, value in (metrics or {}).items()]
 
 
 def curves(history: Sequence[Evaluation], metric: str) -> list[tuple[str, float, int]]:
@@ -73,7 +76,17 @@ def curves(history: Sequence[Evaluation], metric: str) -> list[tuple[str, float,
 
 def _shared_tags(study: Study) -> dict[str, str]:
     versions = {f"version.{name}": number for name, number in study.header.versions.items()}
-    return {"study": study.name, "data_fingerprint": digest(study.definition.data), **versions}
+    source = {"mlflow.source.name": study.definition.source or "tune.search", "mlflow.source.type": "LOCAL"}
+    return {"study": study.name, "data_fingerprint": digest(study.definition.data), **versions, **source}
+
+
+def _datasets(study: Study) -> list[dict[str, Any]]:
+    definition, found = study.definition, []
+    for split, rows in definition.rows.items():
+        path = next(filter(None, (definition.base.get(f"data.{key}") for key in (split, "path", "train"))), "")
+        name = f"{Path(path).name} ({split})"
+        found.append({"split": split, "name": name, "digest": definition.data[split][:16], "rows": rows})
+    return found
 
 
 def _artifacts(study: Study) -> dict[str, str]:
@@ -102,7 +115,9 @@ def study_run(study: Study, state: str) -> TrackedRun:
         metrics += prefixed("test", conclusion.test, step) + prefixed("base_test", conclusion.base_test, step)
         artifacts = _artifacts(study)
     ended = None if state == "running" else max(times, default=study.header.created)
-    return TrackedRun(PARENT, None, study.name, state, study.header.created, ended, {}, tags, metrics, artifacts)
+    return TrackedRun(
+        PARENT, None, study.name, state, study.header.created, ended, {}, tags, metrics, artifacts, _datasets(study)
+    )
 
 
 def _title(study: Study, run: Run) -> str:
@@ -144,6 +159,7 @@ def runs_of(
     """A run that repeats a candidate goes under that candidate, and a screen's variants go under it."""
     outcome, parent, name = run.outcome, run.repeats or PARENT, _title(study, run)
     tags = {**_shared_tags(study), "kind": str(run.kind)}
+    data = [entry for entry in _datasets(study) if entry["split"] != "test"]
     if run.repeats:
         number = study.runs[run.repeats].number
         tags["confirms_trial" if run.kind is Kind.CONFIRM else "repeats"] = (
@@ -153,7 +169,11 @@ def runs_of(
         tags.update({"winner": show(is_winner), **({} if run.number is None else {"trial": str(run.number)})})
     if outcome is None:
         metrics = curves(history, study.metric)
-        return [TrackedRun(run.name, parent, name, unfinished, time.time(), None, _params(run), tags, metrics)]
+        return [
+            TrackedRun(
+                run.name, parent, name, unfinished, time.time(), None, _params(run), tags, metrics, datasets=data
+            )
+        ]
     device = outcome.resolved.device if outcome.resolved else ""
     tags.update({k: v for k, v in {"reason": outcome.reason, "device": device, "worker": outcome.worker}.items() if v})
     finals = {"score": run.score, "smooth": run.smooth, "best_step": run.best.step if run.best else None}
@@ -163,7 +183,9 @@ def runs_of(
     metrics += prefixed("leave_one_out" if outcome.variants else "dev", run.best.metrics if run.best else None)
     metrics += curves(outcome.history, study.metric)
     started = outcome.recorded - outcome.seconds
-    own = TrackedRun(run.name, parent, name, str(run.state), started, outcome.recorded, _params(run), tags, metrics)
+    own = TrackedRun(
+        run.name, parent, name, str(run.state), started, outcome.recorded, _params(run), tags, metrics, datasets=data
+    )
     return [own, *_variant_runs(run, own)]
 
 

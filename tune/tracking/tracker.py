@@ -1,5 +1,6 @@
 """Writes MLflow from the driver, on a thread of its own, so that a slow or absent server holds nothing up."""
 
+import json
 import os
 import re
 import threading
@@ -29,6 +30,14 @@ def without_credentials(text: str, uri: str) -> str:
     for secret in filter(None, secrets):
         text = text.replace(secret, "***").replace(unquote(secret), "***")
     return text
+
+
+def _as_input(entry: dict[str, Any]) -> Any:
+    from mlflow.entities import Dataset, DatasetInput, InputTag
+
+    source, profile = json.dumps({"uri": entry["name"]}), json.dumps({"num_rows": entry["rows"]})
+    dataset = Dataset(entry["name"], entry["digest"], "local", source, profile=profile)
+    return DatasetInput(dataset, [InputTag("mlflow.data.context", entry["split"])])
 
 
 class Tracker:
@@ -151,6 +160,8 @@ class Tracker:
             [RunTag(key, value[:_MAX_VALUE_CHARACTERS]) for key, value in {**run.tags, "state": run.state}.items()],
         )
         sent.update(metrics)
+        if run.datasets and sent_revision is None:
+            client.log_inputs(run_id, list(map(_as_input, run.datasets)))
         for name, text in run.artifacts.items():
             # MLflow's client remembers a run's folder by its id, which a copied working folder shares.
             if self._own_store and (folder := local_folder(client.get_run(run_id).info.artifact_uri)):

@@ -1,9 +1,10 @@
 """Graph-BERT (Zhang et al. 2020): BERT layers over a node and its most intimate nodes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 import torch
@@ -14,9 +15,10 @@ from transformers import BertConfig
 from transformers.models.bert.modeling_bert import BertLayer
 
 from cls_core.config.schema import GraphConfig
+from cls_core.data.dataset import Inputs
 from cls_core.runtime.files import json_bytes
 from cls_core.tasks.dropout import use_cheap_dropout
-from cls_core.tasks.graph.nodes import Nodes
+from cls_core.tasks.graph.nodes import Graph, Nodes
 from cls_core.tasks.graph.structure import MAX_HOPS
 from cls_core.tasks.heads import Head
 from cls_core.tasks.interface import Batch, Network
@@ -46,13 +48,15 @@ def _bags(name: str, matrix: sparse.csr_array) -> dict[str, np.ndarray]:
 class SparseLinear(nn.Module):
     """A linear map of sparse rows: node features are mostly zeros."""
 
-    def __init__(self, features: int, outputs: int) -> None:
+    def __init__(self, features: int, outputs: int, dropout: float) -> None:
         super().__init__()
+        self.dropout = nn.Dropout(dropout)
         self.weight = nn.Parameter(torch.randn(features, outputs) * _INIT_STD)
         self.bias = nn.Parameter(torch.zeros(outputs))
 
     def forward(self, batch: Batch, name: str) -> Tensor:
         columns, starts, values = (batch[f"{name}_{part}"] for part in ("columns", "starts", "values"))
+        values = self.dropout(values)
         return functional.embedding_bag(columns, self.weight, starts, mode="sum", per_sample_weights=values) + self.bias
 
 
@@ -112,7 +116,7 @@ class GraphBert(Network):
             attention_probs_dropout_prob=settings.attention_dropout,
         )
         architecture._attn_implementation = "eager"
-        self.projection = SparseLinear(schema.feature_count, size)
+        self.projection = SparseLinear(schema.feature_count, size, settings.feature_dropout)
         self.role_embedding = nn.Embedding(len(schema.roles) + 1, size)
         self.rank_embedding = nn.Embedding(config.data.neighbours + 1, size)
         self.hop_embedding = nn.Embedding(MAX_HOPS + 1, size)
@@ -125,9 +129,16 @@ class GraphBert(Network):
             if isinstance(module, nn.Linear):
                 nn.init.zeros_(module.bias)
         has_residual = settings.residual != "none"
-        self.state_residual = SparseLinear(schema.feature_count, size) if has_residual else None
-        self.logit_residual = SparseLinear(schema.feature_count, outputs) if has_residual else None
+        self.state_residual = (
+            SparseLinear(schema.feature_count, size, settings.feature_dropout) if has_residual else None
+        )
+        self.logit_residual = (
+            SparseLinear(schema.feature_count, outputs, settings.feature_dropout) if has_residual else None
+        )
         self.head = Head(size, outputs)
+        self.uses_context = settings.smoothing > 0
+        # The smoothed readings of a whole graph, until the weights may change.
+        self._smoothed: tuple[Graph, np.ndarray] | None = None
         if config.train.fast:
             use_cheap_dropout(self)
 
@@ -148,6 +159,20 @@ class GraphBert(Network):
     def logits(self, features: Tensor, batch: Batch) -> Tensor:
         logits = self.head(features)
         return logits + self.logit_residual(batch, "residual") if self.logit_residual else logits
+
+    def in_context(self, inputs: Nodes, read: Callable[[Inputs], np.ndarray]) -> np.ndarray:
+        if not self.uses_context:
+            return read(inputs)
+        graph, kept = inputs.graph, self._smoothed
+        if kept is None or kept[0] is not graph:
+            readings = read(Nodes(graph, np.arange(len(graph.ids))))
+            readings[:, :-1] = graph.spread(readings[:, :-1], self.config.model.smoothing)
+            self._smoothed = kept = graph, readings
+        return kept[1][inputs.indices]
+
+    def train(self, mode: bool = True) -> Self:
+        self._smoothed = None if mode else self._smoothed
+        return super().train(mode)
 
     def parameters_by_depth(self) -> list[list[nn.Parameter]]:
         inputs = [self.projection, self.role_embedding, self.rank_embedding, self.hop_embedding, self.norm]

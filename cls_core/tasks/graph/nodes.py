@@ -12,6 +12,8 @@ from cls_core.data.dataset import array_digest
 from cls_core.runtime.files import digest
 from cls_core.tasks.graph.structure import Contexts, find_contexts, find_roles, normalised
 
+_SPREADING_HOPS = 10
+
 
 @dataclass(eq=False)
 class Graph:
@@ -35,6 +37,19 @@ class Graph:
     def smoothing(self) -> sparse.csr_array:
         """N(A + I)."""
         return normalised(self.adjacency + sparse.eye_array(len(self.ids), format="csr"))
+
+    @cached_property
+    def _walk(self) -> sparse.csr_array:
+        """Averages each node with its neighbours."""
+        linked = self.adjacency + sparse.eye_array(len(self.ids), format="csr")
+        return (sparse.diags_array(1 / linked.sum(axis=1)) @ linked).astype(np.float32)
+
+    def spread(self, values: np.ndarray, share: float) -> np.ndarray:
+        """Personalised PageRank of one row of values for each node (Gasteiger et al. 2019)."""
+        found = values
+        for _ in range(_SPREADING_HOPS):
+            found = (1 - share) * values + share * (self._walk @ found)
+        return found
 
     def roles(self, rounds: int) -> np.ndarray:
         if rounds not in self._roles:

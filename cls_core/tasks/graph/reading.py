@@ -19,7 +19,7 @@ from cls_core.data.formats.table import ReadOptions, Row, Table, column_key
 from cls_core.data.label_forms import infer_kind
 from cls_core.data.labels import learn_problem, unseen_notes
 from cls_core.data.splitting import hold_out
-from cls_core.runtime.errors import InputError, listing
+from cls_core.runtime.errors import InputError, first_line, listing
 from cls_core.runtime.values import is_empty, is_number
 from cls_core.scoring.problem import Problem
 from cls_core.scoring.spelling import Place, label_key
@@ -110,9 +110,12 @@ def _read_edges(table: Table, index: dict[str, int]) -> sparse.csr_array:
         )
     columns = [_column(table, names, default) or 0 for default, names in enumerate(_END_NAMES)]
     ends = array("i", (_index_of(cells[c], index, table, number) for number, cells in _rows(table) for c in columns))
-    pairs = np.frombuffer(ends, dtype=np.int32).reshape(-1, 2)
+    return _adjacency(np.frombuffer(ends, dtype=np.int32).reshape(-1, 2), len(index))
+
+
+def _adjacency(pairs: np.ndarray, size: int) -> sparse.csr_array:
     pairs = pairs[pairs[:, 0] != pairs[:, 1]]
-    directed = sparse.csr_array((np.ones(len(pairs), np.float32), tuple(pairs.T)), shape=(len(index),) * 2)
+    directed = sparse.csr_array((np.ones(len(pairs), np.float32), tuple(pairs.T)), shape=(size, size))
     adjacency = directed + directed.T
     adjacency.data[:] = 1
     return adjacency.sorted_indices()
@@ -167,6 +170,23 @@ def read_graph(folder: Path, encoding: str | None, feature_count: int | None = N
     names = table.names and [column_key(table.names[column]) for column in columns]
     graph = Graph(list(index), sparse.vstack(blocks, format="csr"), _read_edges(edges, index), names)
     return GraphFiles(graph, table, lines, label_cells, _read_splits(splits, index) if splits else None)
+
+
+def graph_from_records(records: Any, feature_count: int) -> Graph:
+    """Each record is a node's `id`, its `features` and the ids of its `neighbours`."""
+    try:
+        index = {label_key(record["id"]): number for number, record in enumerate(records)}
+        features = np.array([record["features"] for record in records], np.float32).reshape(len(index), feature_count)
+        pairs = [(node, index[label_key(end)]) for node, record in enumerate(records) for end in record["neighbours"]]
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(
+            f"A graph model predicts on a graph folder, or on nodes that each have their own id, {feature_count} "
+            f"features and a list of neighbours that are among the nodes ({type(error).__name__}: {first_line(error)})."
+        ) from None
+    if not np.isfinite(features).all():
+        raise InputError(f"The node {list(index)[np.argwhere(~np.isfinite(features))[0, 0]]!r} lacks a feature.")
+    adjacency = _adjacency(np.array(pairs, np.int32).reshape(-1, 2), len(index))
+    return Graph(list(index), sparse.csr_array(features), adjacency)
 
 
 def read_graph_dataset(data: GraphData) -> Dataset:

@@ -14,7 +14,7 @@ from cls_core.runtime.errors import InputError, Problems, first_line
 from cls_core.scoring.problem import Problem
 from cls_core.tasks.graph.model import SCHEMA_FILE, GraphBert, Schema
 from cls_core.tasks.graph.nodes import Nodes
-from cls_core.tasks.graph.reading import GraphFiles, read_graph, read_graph_dataset
+from cls_core.tasks.graph.reading import GraphFiles, graph_from_records, read_graph, read_graph_dataset
 from cls_core.tasks.interface import Cost, Setup, Task, passes
 
 
@@ -65,7 +65,10 @@ class GraphTask(Task[GraphConfig, GraphBert]):
             config, Schema(graph.features.shape[1], graph.feature_names, roles), dataset.problem.outputs
         )
         examples = network.encode(_nodes(dataset.known))
-        return Setup(network, dataset.known, examples, wants_probe=config.model.head_init == "probe")
+        others = Nodes(graph, np.setdiff1d(np.arange(len(graph.ids)), train.indices))
+        unlabelled = (others, config.train.self_training) if config.train.self_training and len(others) else None
+        wants_probe = config.model.head_init == "probe"
+        return Setup(network, dataset.known, examples, wants_probe=wants_probe, unlabelled=unlabelled)
 
     def restore(self, config: GraphConfig, problem: Problem, folder: Path) -> GraphBert:
         try:
@@ -96,7 +99,8 @@ class GraphTask(Task[GraphConfig, GraphBert]):
         return files.split(nodes, problem), problem, [note]
 
     def as_inputs(self, network: GraphBert, values: Any, columns: Columns) -> Inputs:
-        if not isinstance(values, str | Path):
-            raise InputError("A graph model predicts on a graph folder, not on texts. Give the folder's path.")
-        graph = _read_for(network, values, None).graph
+        if isinstance(values, str | Path):
+            graph = _read_for(network, values, None).graph
+        else:
+            graph = graph_from_records(values, network.schema.feature_count)
         return Nodes(graph, np.arange(len(graph.ids)))

@@ -75,13 +75,17 @@ class Backbone:
     trained: Path | None = None
     # When a local folder's files last changed.
     version: tuple[int, ...] = ()
+    # Of a name on the hub.
+    revision: str | None = None
     fetched: bool = False
 
     @cached_property
     def own_prefix(self) -> str:
         source = str(self.trained / ENCODER_FOLDER) if self.trained else self.name
         try:
-            stored = json.loads(Path(str(transformers.utils.cached_file(source, _PROMPTS_FILE))).read_bytes())
+            stored = json.loads(
+                Path(str(transformers.utils.cached_file(source, _PROMPTS_FILE, revision=self.revision))).read_bytes()
+            )
             return str(stored["prompts"][stored["default_prompt_name"]])
         except (OSError, ValueError, KeyError, TypeError):
             return "query: " if _E5_NAME.search(Path(source).name) else ""
@@ -208,6 +212,7 @@ class Backbone:
         encoder, report = AutoModel.from_pretrained(
             self.name,
             config=architecture,
+            revision=self.revision,
             weights_only=True,
             output_loading_info=True,
             local_files_only=self.fetched,
@@ -245,10 +250,10 @@ def layer_list(encoder: Any) -> nn.ModuleList | None:
     return next((m for m in encoder.modules() if isinstance(m, nn.ModuleList) and len(m) == depth), None)
 
 
-def read_backbone(name: str) -> Backbone:
+def read_backbone(name: str, revision: str | None = None) -> Backbone:
     with _loading(name):
-        architecture = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        architecture = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
     if architecture.is_encoder_decoder or tokenizer.pad_token_id is None or tokenizer.cls_token_id is None:
         raise InputError(f"model.name: {name} is not a BERT-family encoder. Try google-bert/bert-base-uncased.")
     if not len(tokenizer.all_special_ids) < len(tokenizer) <= architecture.vocab_size:
@@ -256,7 +261,7 @@ def read_backbone(name: str) -> Backbone:
             f"model.name: {name} has {architecture.vocab_size:,} embeddings but a tokenizer of {len(tokenizer):,} "
             "tokens. Save the model's own tokenizer into the folder."
         )
-    return Backbone(name, architecture, tokenizer)
+    return Backbone(name, architecture, tokenizer, revision=revision)
 
 
 def _trained_backbone(folder: Path) -> Backbone:
@@ -274,12 +279,15 @@ def _trained_backbone(folder: Path) -> Backbone:
 
 
 @lru_cache(maxsize=16)
-def _cached_backbone(name: str, version: tuple[int, ...]) -> Backbone:
-    backbone = _trained_backbone(Path(name)) if is_model_folder(Path(name)) else read_backbone(name)
+def _cached_backbone(name: str, revision: str | None, version: tuple[int, ...]) -> Backbone:
+    backbone = _trained_backbone(Path(name)) if is_model_folder(Path(name)) else read_backbone(name, revision)
     return replace(backbone, version=version)
 
 
-def load_backbone(name: str) -> Backbone:
+def load_backbone(settings: TextModel) -> Backbone:
     """Kept warm between trials, unless the folder has changed."""
+    name = settings.name
     files = sorted(Path(name).iterdir()) if Path(name).is_dir() else []
-    return _cached_backbone(name, tuple(file.stat().st_mtime_ns for file in files if file.is_file()))
+    return _cached_backbone(
+        name, settings.revisions.get(name), tuple(file.stat().st_mtime_ns for file in files if file.is_file())
+    )

@@ -120,8 +120,8 @@ class TextTask(Task[TextConfig, TextClassifier]):
         problems, cuts = Problems(), {}
         for name in dict.fromkeys(config.model.name for config in configs):
             with problems.collect():
-                backbone = load_backbone(name)
                 ours = [config for config in configs if config.model.name == name]
+                backbone = load_backbone(ours[0].model)
                 for config in ours:
                     with problems.collect():
                         backbone.frozen_layers(config)
@@ -147,7 +147,7 @@ class TextTask(Task[TextConfig, TextClassifier]):
         )
 
     def simplify(self, config: TextConfig, dataset: Dataset) -> TextConfig:
-        backbone = load_backbone(config.model.name)
+        backbone = load_backbone(config.model)
         rows, tokens = _tokenized(backbone, dataset)
         layers, pooled = backbone.kept_layers(config.model)
         max_len = min(config.data.max_len, backbone.max_tokens)
@@ -166,13 +166,13 @@ class TextTask(Task[TextConfig, TextClassifier]):
 
     def token_counts(self, config: TextConfig, dataset: Dataset) -> np.ndarray:
         """For each known row, the tokens that the encoder is given."""
-        backbone = load_backbone(config.model.name)
+        backbone = load_backbone(config.model)
         tokens = _tokenized(backbone, dataset)[1]
         template = make_template(config, backbone, len(tokens))
         return (make_cutter(config, backbone, template).kept(tokens) + template.overhead)[: len(dataset.known)]
 
     def cost(self, config: TextConfig, dataset: Dataset) -> Cost:
-        backbone, tokens = load_backbone(config.model.name), float(self.token_counts(config, dataset).mean())
+        backbone, tokens = load_backbone(config.model), float(self.token_counts(config, dataset).mean())
         shape, depth = backbone.architecture, len(backbone.kept_layers(config.model)[0])
         weights, table = 12 * shape.hidden_size**2 * depth, shape.vocab_size * shape.hidden_size
         trained = weights * (depth - backbone.frozen_layers(config)) // depth
@@ -183,14 +183,14 @@ class TextTask(Task[TextConfig, TextClassifier]):
 
     def features_key(self, config: TextConfig, dataset: Dataset, *ignored: str) -> str:
         """Equal for configs whose untrained features are equal on this data, whatever the `ignored` keys hold."""
-        backbone = load_backbone(config.model.name)
+        backbone = load_backbone(config.model)
         shape = self.simplify(config, dataset).values_with(Role.SHAPE)
         shape = {key: value for key, value in shape.items() if key not in ignored}
         rows = _tokenized(backbone, dataset)[0].inputs.fingerprint
         return digest([shape, backbone.version, rows, config.train.fast, config.train.precision, config.train.device])
 
     def build(self, config: TextConfig, dataset: Dataset) -> Setup:
-        backbone, problem = load_backbone(config.model.name), dataset.problem
+        backbone, problem = load_backbone(config.model), dataset.problem
         rows, tokens = _tokenized(backbone, dataset)
         if problem.reads_magnitudes and config.model.encoder_dropout is None:
             config = config.replace({"model.encoder_dropout": 0.0})

@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,18 +12,27 @@ import torch
 from tokenizers import Tokenizer, processors
 from torch import Tensor, nn
 
+from cls_core.config.migrations import FORMAT_VERSION
 from cls_core.config.schema import TextConfig
 from cls_core.data.texts import Texts
+from cls_core.models.exports.onnx_running import (
+    DESCRIPTION,
+    ENCODING_FIELDS,
+    GRAPH,
+    TOKENIZER,
+    Session,
+    as_feed,
+    encode,
+)
 from cls_core.models.folder import load_network
 from cls_core.models.predictor import Predictor
 from cls_core.runtime.errors import InputError, WorkFailed, first_line
 from cls_core.runtime.files import json_bytes
 from cls_core.scoring.acceptance import Rule
+from cls_core.scoring.kinds import problem_to_json
 from cls_core.tasks.saved_model import read_acceptance, read_description
 from cls_core.tasks.text.model import TextClassifier, make_cutter, make_template
 
-GRAPH = "model.onnx"
-_ENCODING_FIELDS = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
 _TOLERANCE = 1e-3
 
 
@@ -55,7 +65,7 @@ class Exportable:
         self.config, self.network, self.columns = config, network, 1 + self.description.columns.is_pair
         self.template = make_template(config, network.backbone, self.columns)
         self.cutter = make_cutter(config, network.backbone, self.template)
-        self.input_names = list(_ENCODING_FIELDS)[: 3 if self.columns == 2 and network.backbone.has_segments else 2]
+        self.input_names = list(ENCODING_FIELDS)[: 3 if self.columns == 2 and network.backbone.has_segments else 2]
 
     @cached_property
     def predictor(self) -> Predictor:
@@ -72,17 +82,6 @@ class Exportable:
             direction = "right" if cutter.truncation == "head" else "left"
             tokenizer.enable_truncation(cutter.room + self.template.overhead, direction=direction)
         return tokenizer
-
-    @cached_property
-    def _tokenizer(self) -> Tokenizer:
-        return self.tokenizer()
-
-    def feed(self, texts: Texts) -> dict[str, np.ndarray]:
-        rows: list[Any] = [row if len(row) > 1 else row[0] for row in zip(*texts.columns, strict=True)]
-        found = self._tokenizer.encode_batch(rows)
-        return {
-            name: np.array([getattr(e, _ENCODING_FIELDS[name]) for e in found], np.int64) for name in self.input_names
-        }
 
     def error(self, scores: np.ndarray, texts: Texts) -> float:
         """The largest difference to `predict`. A regression's counts in standard deviations of its targets."""
@@ -151,17 +150,11 @@ class _PaddedClassifier(nn.Module):
         )
 
 
-def open_session(path: Path) -> Any:
-    import onnxruntime
-
-    return onnxruntime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
-
-
 def _verify(model: Exportable, path: Path) -> None:
     """Tracing can fix a shape or a branch without a word, so the graph is tried on other shapes."""
-    session, texts = open_session(path), check_texts(model)
+    session, texts = Session(path), check_texts(model)
     for part in (texts, texts.take([0])):
-        if not (error := model.error(session.run(["scores"], model.feed(part))[0], part)) <= _TOLERANCE:
+        if not (error := model.error(session.run(part, batch_tokens=10**9)[0], part)) <= _TOLERANCE:
             raise WorkFailed(f"The ONNX graph of {model.folder} is off by {error:.2g}, so it was not kept.")
 
 
@@ -170,7 +163,9 @@ def write_onnx(model: Exportable, out: Path, min_precision: float | None) -> Non
     if model.columns == 2 and truncation not in ("head", "tail"):
         raise InputError(f"{model.folder} cuts pairs by {truncation}, which does not export. Train with head or tail.")
     rule = None if min_precision is None else read_acceptance(model.folder).rule(min_precision)
-    example = model.feed(_sample([3, 2 * model.cutter.room + 2], model.columns))
+    example = as_feed(
+        encode(model.tokenizer(), _sample([3, 2 * model.cutter.room + 2], model.columns)), model.input_names
+    )
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -187,8 +182,17 @@ def write_onnx(model: Exportable, out: Path, min_precision: float | None) -> Non
         raise WorkFailed(f"torch cannot export {model.config.model.name} ({cause}).") from None
     assert program is not None
     program.save(out / GRAPH)
+    model.tokenizer().save(str(out / TOKENIZER))
     _verify(model, out / GRAPH)
-    model.tokenizer().save(str(out / "tokenizer.json"))
     labels = {"problem": description.problem.kind, "labels": description.problem.names}
     threshold = {"threshold": description.calibration.threshold} if description.problem.takes_several else {}
     (out / "labels.json").write_bytes(json_bytes({**labels, **threshold}))
+    for_predict = {
+        "format_version": FORMAT_VERSION,
+        "labels": problem_to_json(description.problem),
+        "columns": asdict(description.columns),
+        "calibration": asdict(description.calibration),
+        "sheet": model.config.data.sheet,
+        "min_precision": min_precision,
+    }
+    (out / DESCRIPTION).write_bytes(json_bytes(for_predict))

@@ -10,14 +10,15 @@ import numpy as np
 from cls_core.data.dataset import Split
 from cls_core.data.splitting import sample_rows
 from cls_core.data.texts import Texts
-from cls_core.models.onnx_export import GRAPH, Exportable, open_session
+from cls_core.models.exports.onnx_export import Exportable
+from cls_core.models.exports.onnx_running import GRAPH, Session
 from cls_core.runtime.errors import InputError, WorkFailed
 from cls_core.scoring.metrics import direction
 from cls_core.scoring.problem import Problem
 from cls_core.tasks.catalogue import read_dataset
 
 MOST_LOSS = 0.01
-_MOST_ROWS, _BATCH_ROWS = 1000, 8
+_MOST_ROWS = 1000
 
 
 @dataclass(frozen=True)
@@ -64,16 +65,13 @@ def check_rows(model: Exportable, data: str | Path | None) -> tuple[Split, Probl
     return split, problem, f"{len(split):,} {name}"
 
 
-def _run(model: Exportable, path: Path, texts: Texts) -> tuple[np.ndarray, float]:
-    """The scores, and the texts per second. Like-sized texts go together, so that little is padding."""
-    session, order = open_session(path), np.argsort([len(texts.describe(row)) for row in range(len(texts))])
-    feeds = [model.feed(texts.take(order[start : start + _BATCH_ROWS])) for start in range(0, len(order), _BATCH_ROWS)]
-    started = time.perf_counter()
-    scores = np.concatenate([session.run(["scores"], feed)[0] for feed in feeds])
-    return scores[np.argsort(order)].astype(float), len(texts) / (time.perf_counter() - started)
+def _run(graph: Path, texts: Texts) -> tuple[np.ndarray, float]:
+    """The scores, and the texts per second."""
+    session, started = Session(graph), time.perf_counter()
+    return session.run(texts)[0].astype(float), len(texts) / (time.perf_counter() - started)
 
 
-def _write_int8(model: Exportable, source: Path, target: Path) -> None:
+def _write_int8(source: Path, target: Path) -> None:
     import onnx
     from onnxruntime.quantization import QuantType, quantize_dynamic
 
@@ -99,12 +97,12 @@ def quantise(model: Exportable, out: Path, rows: tuple[Split, Problem, str]) -> 
     split, problem, name = rows
     assert isinstance(split.inputs, Texts)
     paths, calibration = (out / GRAPH, out / f"int8-{GRAPH}"), model.description.calibration
-    _write_int8(model, *paths)
-    runs = [_run(model, path, split.inputs) for path in paths]
+    _write_int8(*paths)
+    runs = [_run(path, split.inputs) for path in paths]
     before, after = (problem.decide(scores, calibration) for scores, _ in runs)
-    # A point means nothing for a loss or a squared error.
-    asked = model.config.train.metric
-    metric = problem.choose_metric(asked if asked and direction(asked) > 0 else None)
+    # A point means nothing for a squared error.
+    metric = problem.plain_metric(model.config.train.metric)
+    metric = metric if direction(metric) > 0 else problem.metrics[0]
     sizes = [sum(file.stat().st_size for file in out.glob(f"{path.name}*")) / 1e6 for path in paths]
     scores = [problem.measure(predicted, split.targets)[metric] for predicted in (before, after)]
     change = float(np.mean(problem.mistakes(after, before) if problem.names else np.abs(after - before)))
