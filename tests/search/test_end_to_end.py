@@ -4,8 +4,9 @@ import csv
 import ipaddress
 import json
 import random
+import re
 import shutil
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -17,7 +18,7 @@ from playwright.sync_api import sync_playwright
 import cls_core
 from cls_core.train import train
 from tests.search.conftest import SPACE
-from tests.search.processes import answers, fetch, free_port, started, tracked_runs, wait_until
+from tests.search.processes import PATIENCE, answers, fetch, free_port, started, tracked_runs, wait_until
 from tests.tiny import TOPICS, command, sentence, write_texts
 from tune.study.record import Study
 from tune.study.runs import Kind
@@ -127,12 +128,42 @@ def test_the_registered_model_is_served_from_its_bundled_code(searched, study):
     )
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
-def test_the_report_draws_offline_and_shows_labels_literally(study):
+@contextmanager
+def browser_page():
+    """It can reach nothing but files and loopback."""
+    if not shutil.which("chromium"):
+        pytest.skip("needs chromium on PATH")
     flags = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
-    url, errors, requests = (study.folder / "report.html").as_uri(), [], []
+    flags += ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
     with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags).new_page()
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
+        yield browser.new_page(viewport={"width": 1800, "height": 900})
+
+
+def test_the_printed_link_opens_the_trials_best_first(searched, study):
+    port = free_port()
+    link = re.search(r"The trials in MLflow: (\S+)", searched.output)[1].replace(":5000/", f":{port}/")
+    arguments = ("-m", "mlflow", "ui", "--port", port, "--workers", 1)
+    with (
+        started(searched.folder, *arguments, MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false") as server,
+        browser_page() as page,
+    ):
+        wait_until(lambda: answers(f"http://127.0.0.1:{port}/health"), server)
+        page.goto(link)
+        rows = page.locator(".ag-center-cols-container .ag-row")
+        rows.nth(len(study.trials) - 1).wait_for(timeout=PATIENCE * 1000)
+        titles = page.locator(".ag-header-cell").all_inner_texts()
+        first = page.locator('.ag-row[row-index="0"] [col-id*="score"]').inner_text()
+        assert rows.count() == len(study.trials) and "data (train)" in page.locator(".ag-root").inner_text()
+        page.goto(link.partition("/runs")[0])
+        page.wait_for_url("**/runs*")
+    assert float(first) == pytest.approx(max(trial.score for trial in study.trials), abs=1e-3)
+    assert {"score", "train.lr", "model.pooling"} <= {title.strip() for title in titles}
+
+
+def test_the_report_draws_offline_and_shows_labels_literally(study):
+    url, errors, requests = (study.folder / "report.html").as_uri(), [], []
+    with browser_page() as page:
         page.on("console", lambda message: message.type == "error" and errors.append(message.text))
         page.on("pageerror", lambda error: errors.append(str(error)))
         page.on("request", lambda request: requests.append(request.url))

@@ -22,7 +22,7 @@ from tune.study.runs import short_name
 ALL_ROWS = {"data.sample_rows": None}
 _FOLDS, _MOST_ROWS_FOR_FOLDS = 5, 5000
 # `trials: auto` allows this many seconds for each square root of the data's size in characters, within limits.
-_SECONDS_PER_ROOT, _SECONDS_RANGE = 1.0, (120, 600)
+_SECONDS_PER_ROOT, _SECONDS_RANGE = 1.0, (120, 780)
 _SLOWDOWN_WITHOUT_BF16 = 2.5
 # Where trials see a sample, it allows this many trainings of base on all rows beside that.
 _BASE_TRAININGS_FOR_DELIVERY = 1.5

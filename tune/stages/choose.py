@@ -46,6 +46,10 @@ class Choose(Stage):
         trials = sorted(
             (run for run in study.ranked(Kind.TRIAL) if not run.is_base), key=self._fair_merit, reverse=True
         )
+        if self.plan.screen_picks_encoder:
+            # Two trials on one encoder differ little, so a round tells more about the best trial of another.
+            firsts = {trial.point.get("model.name"): trial.name for trial in reversed(trials)}.values()
+            trials.sort(key=lambda trial: trial.name not in firsts)
         others = trials[: confirm.top if confirm else 0] + study.ranked(Kind.FROZEN)[:1]
         others.sort(key=self._fair_merit, reverse=True)
         return {run.name: run for run in [*([base] if base and base.state is State.COMPLETE else []), *others]}

@@ -56,7 +56,7 @@ class SearchSettings(Section):
 
     trials: Annotated[Count, Field(le=MAX_TRIALS)] | Literal["auto"] = 20
     """Trials in all, `base` included. Raising it extends a study. `auto`: as many as fit `time_budget` or, without
-    one, up to 12 within 2 to 10 minutes, by the size of the data."""
+    one, up to 12 within 2 to 13 minutes, by the size of the data."""
     time_budget: Positive | None = None
     """Time for all stages, over all starts of the study: `90s`, `30m`, `1h30m`, or seconds."""
     screen: bool | Annotated[list[str], Field(min_length=1)] | None = None

@@ -71,7 +71,7 @@ def _run(graph: Path, texts: Texts) -> tuple[np.ndarray, float]:
     return session.run(texts)[0].astype(float), len(texts) / (time.perf_counter() - started)
 
 
-def _write_int8(source: Path, target: Path) -> None:
+def write_int8(source: Path, target: Path) -> None:
     import onnx
     from onnxruntime.quantization import QuantType, quantize_dynamic
 
@@ -97,7 +97,7 @@ def quantise(model: Exportable, out: Path, rows: tuple[Split, Problem, str]) -> 
     split, problem, name = rows
     assert isinstance(split.inputs, Texts)
     paths, calibration = (out / GRAPH, out / f"int8-{GRAPH}"), model.description.calibration
-    _write_int8(*paths)
+    write_int8(*paths)
     runs = [_run(path, split.inputs) for path in paths]
     before, after = (problem.decide(scores, calibration) for scores, _ in runs)
     # A point means nothing for a squared error.

@@ -1,0 +1,130 @@
+"""How long a user waits, through each interface: `python -m benchmarks.interfaces DATA`. It uses all cores."""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+import cls_core
+from benchmarks.harness import ROOT, Figure, report
+from tests.search.processes import answers, fetch, free_port, started, wait_until
+
+_EMPTY_MODEL = """
+from mlflow.models import set_model
+from mlflow.pyfunc.model import PythonModel
+
+class Empty(PythonModel):
+    def predict(self, context, model_input, params=None):
+        return model_input
+
+set_model(Empty())
+"""
+
+
+def _in_turns(rounds: int, *jobs: Callable[[], Any]) -> list[float]:
+    """Each job's median seconds."""
+
+    def seconds(job: Callable[[], Any]) -> float:
+        began = time.perf_counter()
+        job()
+        return time.perf_counter() - began
+
+    return list(map(statistics.median, zip(*([seconds(job) for job in jobs] for _ in range(rounds)), strict=True)))
+
+
+def _python(*arguments: Any) -> Callable[[], Any]:
+    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
+    return lambda: subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, check=True)
+
+
+def first_trial(data: Path) -> Iterator[Figure]:
+    """Its study also gives the other parts their model."""
+    from tune.study.record import Study
+
+    Path("one.yaml").write_text("base: {train: {epochs: 1}, model: {head_init: random}}")
+    began = time.time()
+    _python(
+        "-m", "tune.search", "--space", "one.yaml", "--data", data, "--name", "one", "--set", "search.register_as=one"
+    )()
+    waited = Study("one").base.outcome.began - began
+    (imports,) = _in_turns(3, _python("-c", "import torch, ray.tune; from transformers import BertModel"))
+    detail = f"{waited:.1f} against {imports:.1f} s"
+    yield Figure("Command to first step, over importing torch, BERT and Ray", waited / imports, detail, at_most=1.5)
+
+
+def one_text(model: Path) -> Iterator[Figure]:
+    jobs = [_python("-m", "cls_core.predict", folder, "--text", "Where is my card?") for folder in ("onnx", model)]
+    exported, plain, imports = _in_turns(3, *jobs, _python("-c", "import torch; from transformers import BertModel"))
+    detail = f"{exported:.2f} against {imports:.1f} s; {plain:.1f} s from the model folder"
+    yield Figure("predict --text on ONNX, over importing torch and BERT", exported / imports, detail, at_most=0.3)
+
+
+def many_texts(model: Path, texts: list[str]) -> Iterator[Figure]:
+    import torch
+    from sentence_transformers import SentenceTransformer
+
+    name = cls_core.load(model).config.model.name
+    ours = {kind: cls_core.load(model, precision=kind) for kind in ("fp32", "bf16")}
+    ours.update({kind: cls_core.load_onnx(kind) for kind in ("onnx", "int8")})
+    peers = [SentenceTransformer(name, model_kwargs={"dtype": dtype}) for dtype in (torch.float32, torch.bfloat16)]
+    runs = [*(side.predict for side in ours.values()), *(peer.encode for peer in peers)]
+    speeds = [len(texts) / seconds for seconds in _in_turns(3, *(lambda run=run: run(texts) for run in runs))]
+    for kind, speed in zip(ours, speeds, strict=False):
+        peer, title = (speeds[-1], "bf16") if kind == "bf16" else (speeds[-2], "fp32")
+        detail, must = f"{speed:.0f} against {peer:.0f} texts/s", 2 if kind == "int8" else 1
+        yield Figure(f"Texts/s in {kind}, over sentence-transformers' {title}", speed / peer, detail, at_least=must)
+
+
+def served(model: Path, text: str) -> Iterator[Figure]:
+    import mlflow
+    from mlflow.models import infer_signature
+
+    from cls_core.data.texts import Texts
+
+    Path("empty.py").write_text(_EMPTY_MODEL)
+    signature = infer_signature(pd.DataFrame({"text": [text]}))
+    mlflow.pyfunc.save_model("empty", python_model="empty.py", signature=signature, pip_requirements=[])
+    body, times = json.dumps({"dataframe_records": [{"text": text}]}).encode(), []
+    for uri in ("models:/one/1", "empty"):
+        arguments = ("-m", "mlflow", "models", "serve", "-m", uri, "--env-manager", "local", "-p", port := free_port())
+        with started(".", *arguments, MLFLOW_TRACKING_URI="sqlite:///mlflow.db") as server:
+            wait_until(lambda port=port: answers(f"http://127.0.0.1:{port}/ping"), server)
+            times += _in_turns(200, lambda port=port: fetch(f"http://127.0.0.1:{port}/invocations", body))
+    predictor = cls_core.load(model, precision="fp32")
+    (network,) = _in_turns(200, lambda: predictor.logits(Texts(([text],))))
+    whole, empty, network = (1000 * seconds for seconds in (*times, network))
+    detail = f"{whole:.1f} ms in all, {empty:.1f} for an empty model, {network:.1f} for the network"
+    yield Figure("Further ms of a served request", whole - empty - network, detail, at_most=5)
+
+
+def figures(data: Path) -> Iterator[Figure]:
+    from cls_core.export import export_onnx
+    from cls_core.models.exports.quantising import write_int8
+
+    yield from first_trial(data)
+    model, texts = Path("mlruns/studies/one/model"), list(pd.read_csv(data / "test.csv")["text"])
+    # Without the check of its score, which says nothing after one epoch from a random head.
+    graph = export_onnx(model, "onnx") / "model.onnx"
+    write_int8(graph, export_onnx(model, "int8") / "model.onnx")
+    yield from one_text(model)
+    yield from many_texts(model, texts)
+    yield from served(model, texts[0])
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.interfaces", description=__doc__)
+    parser.add_argument("data", type=lambda text: Path(text).resolve(), help="a folder with test.csv (`text,label`)")
+    folder = parser.parse_args().data
+    os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+    with tempfile.TemporaryDirectory() as scratch:
+        os.chdir(scratch)
+        report(figures(folder))
