@@ -57,4 +57,4 @@ def test_the_shipping_examples_run(capsys):
     for example in blocks("shipping.md", "python")[-2:]:
         exec(example, {})
     number, name = capsys.readouterr().out.split()
-    assert len(commands) == 10 and name == cls_core.load("model").problem.names[int(number)] == "delivery_delay"
+    assert len(commands) == 11 and name == cls_core.load("model").problem.names[int(number)] == "delivery_delay"

@@ -15,8 +15,11 @@ from tests.search.processes import tracked_runs
 from tests.tiny import command, write_texts
 from tune import pipeline
 from tune.planning import encoders
+from tune.planning.checks import make_plan
+from tune.planning.request import Request
 from tune.search import search
 from tune.stages.agenda import Agenda, Stage
+from tune.stages.choose import Choose
 from tune.study.record import Study
 from tune.study.runs import Kind, Run, State
 
@@ -128,3 +131,24 @@ def test_a_stage_is_added_by_listing_it(write_space, without_ray, monkeypatch):
     monkeypatch.setattr(pipeline, "STAGES", (*pipeline.STAGES, OneMoreSeed))
     assert command("tune.search", "--space", write_space(), "--trials", 2) == 0
     assert without_ray.started[-1] == "extra" and Study("space").runs["extra"].score is not None
+
+
+def test_finalists_differ_in_their_encoder_and_lose_a_dev_sets_luck(write_space, without_ray, encoder):
+    starts = [{"model.name": encoder(name), "train.lr": rate} for name in ("bert", "mpnet") for rate in (2e-3, 3e-3)]
+    path = write_space(
+        SPACE, {**without_dev(), "train.smooth": True}, confirm=True, folds=2, start=starts, pruner="none"
+    )
+    search(path, trials=5)
+    study = Study("space")
+    stage = Choose(Agenda(make_plan(Request(path, overrides={"search.trials": 5}), local=True), study, []))
+    trials = [run for run in map(study.runs.get, study.choice().rounds) if run.number]
+    assert len(trials) == len({run.point["model.name"] for run in trials}) == 2
+
+    rows = stage.plan.dataset().dev_rows
+    for trial in trials:
+        (screen,) = [run for run in study.of_kind(Kind.SCREEN) if run.point["model.name"] == trial.point["model.name"]]
+        credits = stage.weights.outcomes(screen).credits
+        luck = credits[rows].mean() - credits.mean()
+        assert luck and stage.contest().outcomes(trial.name, 0).credits.mean() == pytest.approx(
+            trial.smooth - 0.6 * luck
+        )
