@@ -79,7 +79,9 @@ def test_mlflow_holds_the_table(searched, study):
         assert float(run.data.params["train.lr"]) == trial.config.train.lr and run.data.params["train.threads"]
         assert run.data.tags["winner"] == str(trial is study.winner()).lower()
         assert {"seconds", "curve_accuracy", "dev_macro_f1", "latency_ms"} <= run.data.metrics.keys()
-        assert {"data_fingerprint", "version.torch"} <= run.data.tags.keys()
+        assert {"data_fingerprint", "version.torch", "mlflow.source.name"} <= run.data.tags.keys()
+        logged = {entry.dataset.name: json.loads(entry.dataset.profile) for entry in run.inputs.dataset_inputs}
+        assert logged == {"data (train)": {"num_rows": 48}, "data (dev)": {"num_rows": 30}}
     assert sum(run.data.tags["kind"] == "confirm" for run in runs) == len(study.of_kind(Kind.CONFIRM))
     assert f"Verdict: {parent.data.tags['mlflow.note.content']}" in searched.output
     assert parent.data.metrics["test_accuracy"] == study.conclusion().test["accuracy"]
@@ -154,7 +156,7 @@ def test_the_printed_link_opens_the_trials_best_first(searched, study):
         rows.nth(len(study.trials) - 1).wait_for(timeout=PATIENCE * 1000)
         titles = page.locator(".ag-header-cell").all_inner_texts()
         first = page.locator('.ag-row[row-index="0"] [col-id*="score"]').inner_text()
-        assert rows.count() == len(study.trials) and "data (train)" in page.locator(".ag-root").inner_text()
+        assert rows.count() == len(study.trials)
         page.goto(link.partition("/runs")[0])
         page.wait_for_url("**/runs*")
     assert float(first) == pytest.approx(max(trial.score for trial in study.trials), abs=1e-3)

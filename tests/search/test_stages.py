@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+import mlflow
+import pandas as pd
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -134,7 +136,7 @@ def test_a_stage_is_added_by_listing_it(write_space, without_ray, monkeypatch):
 
 
 def test_finalists_differ_in_their_encoder_and_lose_a_dev_sets_luck(write_space, without_ray, encoder):
-    starts = [{"model.name": encoder(name), "train.lr": rate} for name in ("bert", "mpnet") for rate in (2e-3, 3e-3)]
+    starts = [{"model.name": name, "train.lr": rate} for name in (encoder(), encoder("mpnet")) for rate in (2e-3, 3e-3)]
     path = write_space(
         SPACE, {**without_dev(), "train.smooth": True}, confirm=True, folds=2, start=starts, pruner="none"
     )
@@ -152,3 +154,19 @@ def test_finalists_differ_in_their_encoder_and_lose_a_dev_sets_luck(write_space,
         assert luck and stage.contest().outcomes(trial.name, 0).credits.mean() == pytest.approx(
             trial.smooth - 0.6 * luck
         )
+
+
+def test_a_graph_study_logs_a_model_that_takes_nodes(graph_run, in_process):
+    space = {"base": graph_run, "space": {"model.smoothing": [0.3, 0.6]}, "search": {"confirm": False}}
+    result, folder = search(space), Path(graph_run["data.path"])
+    links = [line.split() for line in (folder / "link").read_text().splitlines()]
+    nodes = [
+        {"id": name, "features": list(map(float, features)), "neighbours": [b for a, b in links if a == name]}
+        for name, *features, _ in map(str.split, (folder / "node").read_text().splitlines())
+    ]
+    mlflow.set_tracking_uri(f"sqlite:///{Path('mlflow.db').resolve()}")
+    try:
+        served = mlflow.pyfunc.load_model(result.model_uri).predict(pd.DataFrame(nodes)).to_dict("records")
+    finally:
+        mlflow.set_tracking_uri(None)
+    assert served == cls_core.load(result.model_dir).predict(folder) and "On test" in result.verdict

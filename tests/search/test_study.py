@@ -6,8 +6,6 @@ import json
 import shutil
 from pathlib import Path
 
-import mlflow
-import pandas as pd
 import psutil
 import pytest
 import torch
@@ -74,7 +72,9 @@ def test_every_task_is_searched_confirmed_and_retrained(kind, text_run, graph_ru
 
 def test_test_data_is_scored_once_and_steers_nothing(write_space, text_run, monkeypatch):
     scored, outcomes = [], Predictor.outcomes
-    monkeypatch.setattr(Predictor, "outcomes", lambda self, split: scored.append(len(split)) or outcomes(self, split))
+    monkeypatch.setattr(
+        Predictor, "outcomes", lambda self, rows, kind: scored.append(len(rows)) or outcomes(self, rows, kind)
+    )
     test = shutil.copytree(text_run["data.path"], "data") + "/test.csv"
     Path(test).write_text("text,label\nnever seen before,bird\n")
     first, second = search(write_space(), trials=5), search("space.yaml", trials=5, data="data")
@@ -201,22 +201,6 @@ def test_retrain_on_several_seeds_and_with_dev_folded_in(write_space, capsys):
     (folded,) = retrain("space", fold_dev=True).models
     assert folded.metrics["best_step"] == round(winner.best.epoch * 5) and "dev" not in folded.metrics
     assert retrain("space", overrides={"train.epochs": 3}).models[0].metrics["history"][0]["total_steps"] == 9
-
-
-def test_a_graph_study_logs_a_model_that_takes_nodes(graph_run, in_process):
-    space = {"base": graph_run, "space": {"model.smoothing": [0.3, 0.6]}, "search": {"confirm": False}}
-    result, folder = search(space), Path(graph_run["data.path"])
-    links = [line.split() for line in (folder / "link").read_text().splitlines()]
-    nodes = [
-        {"id": name, "features": list(map(float, features)), "neighbours": [b for a, b in links if a == name]}
-        for name, *features, _ in map(str.split, (folder / "node").read_text().splitlines())
-    ]
-    mlflow.set_tracking_uri(f"sqlite:///{Path('mlflow.db').resolve()}")
-    try:
-        served = mlflow.pyfunc.load_model(result.model_uri).predict(pd.DataFrame(nodes)).to_dict("records")
-    finally:
-        mlflow.set_tracking_uri(None)
-    assert served == cls_core.load(result.model_dir).predict(folder) and "On test" in result.verdict
 
 
 def test_no_file_of_a_study_is_renamed_while_it_is_open(write_space, without_ray, monkeypatch):

@@ -10,10 +10,10 @@ from cls_core.runtime.patching import environment
 from tune.execution.coordinator import Attempt
 from tune.study.record import Study
 from tune.study.runs import Kind, Run
-from tune.tracking.links import table_url
+from tune.tracking.links import share_table
 from tune.tracking.local_store import own_store
 from tune.tracking.mlflow_model import log_winner
-from tune.tracking.tracked_runs import PARENT, all_runs, runs_of, study_run
+from tune.tracking.tracked_runs import all_runs, runs_of, study_run
 from tune.tracking.tracker import Tracker, without_credentials
 
 _SECONDS_TO_CATCH_UP = 30
@@ -74,11 +74,11 @@ class StudyTracking:
         tracker.put(*all_runs(self.study, state))
         problem = "" if tracker.close(seconds) else tracker.last_error or "it is too slow"
         if not problem and state == "complete":
-            self.table_url = table_url(self.study, tracker.uri, tracker.experiment_id, tracker.run_id(PARENT))
             try:
                 timeout = max(os.environ["MLFLOW_HTTP_REQUEST_TIMEOUT"], _UPLOAD_TIMEOUT, key=int)
                 with environment({"MLFLOW_HTTP_REQUEST_TIMEOUT": timeout}):
                     self.model_uri = log_winner(self.study, tracker)
+                self.table_url = share_table(self.study, tracker)
             except Exception as error:  # whatever the store raises, the study itself is safe
                 problem = tracker.describe_error(error)
         if problem:
