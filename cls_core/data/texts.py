@@ -75,8 +75,10 @@ class Texts:
 
 
 def texts_from_values(values: Any, width: int) -> Texts:
-    if isinstance(values, str | dict):
-        raise InputError('predict takes a list, such as ["one text"] or, for pairs, [("first", "second")].')
+    if isinstance(values, str | dict) or hasattr(values, "columns"):
+        raise InputError(
+            'predict takes a pandas DataFrame or a list, such as ["one text"] or, for pairs, [("first", "second")].'
+        )
     columns: tuple[list[str], ...] = tuple([] for _ in range(width))
     for index, value in enumerate(values):
         cells = value if isinstance(value, list | tuple | np.ndarray) else [value]

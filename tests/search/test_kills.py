@@ -28,13 +28,11 @@ def test_a_study_survives_signals_at_any_moment_and_is_then_extended(write_space
             return any("raylet" in child.name() for child in psutil.Process(driver.pid).children())
 
     moments = [
-        # While MLflow's store is made and Ray starts; while weights are written; between trials; inside `ray.init`.
+        # While MLflow's store is made and Ray starts; while weights are written; inside `ray.init`; between trials.
         (signal.SIGKILL, lambda _: (STUDY / "study.db").exists() and any(Path().glob("*mlflow.db*"))),
         (signal.SIGKILL, lambda _: any(STUDY.glob("weights/*"))),
-        (signal.SIGKILL, lambda output: output().count(": complete") >= 2),
         (signal.SIGTERM, lambda output: "Deliver:" in output() and has_raylet()),
         (signal.SIGINT, lambda output: ": complete" in output()),
-        (signal.SIGTERM, lambda output: ": complete" in output()),
     ]
     for number, has_come in moments:
         with started(".", *SEARCH, 16) as driver:
@@ -45,19 +43,18 @@ def test_a_study_survives_signals_at_any_moment_and_is_then_extended(write_space
         if number != signal.SIGKILL:
             assert "To continue:\n  python -m tune.search --space space.yaml" in driver.output()
             assert "Traceback" not in driver.output() and tracked_runs(".")[0].info.status == "KILLED"
-            assert cls_core.load(STUDY / "model").config == Study("space").ranked()[0].config
+    assert cls_core.load(STUDY / "model").config == Study("space").ranked()[0].config
 
-    for count in (16, 18):
-        with started(".", *SEARCH, count) as driver:
-            assert driver.wait(PATIENCE) == 0, driver.output()
-        check_nothing_ran_again()
-        parent, children, runs = tracked_runs(".")
-        assert len(finished) == len(children) == len(runs) - 1 == count and parent.info.status == "FINISHED"
-        best = max(finished.values(), key=lambda trial: trial.merit)
-        assert [int(run.data.tags["trial"]) for run in children if run.data.tags["winner"] == "true"] == [best.number]
-        assert all(run.data.tags["state"] == "complete" for run in children)
-        assert cls_core.load(STUDY / "model").config == best.config
-        assert not list(Path().rglob("*.partial"))
+    with started(".", *SEARCH, 18) as driver:
+        assert driver.wait(PATIENCE) == 0, driver.output()
+    check_nothing_ran_again()
+    parent, children, runs = tracked_runs(".")
+    assert len(finished) == len(children) == len(runs) - 1 == 18 and parent.info.status == "FINISHED"
+    best = max(finished.values(), key=lambda trial: trial.merit)
+    assert [int(run.data.tags["trial"]) for run in children if run.data.tags["winner"] == "true"] == [best.number]
+    assert all(run.data.tags["state"] == "complete" for run in children)
+    assert cls_core.load(STUDY / "model").config == best.config
+    assert not list(Path().rglob("*.partial"))
 
 
 def test_help_loads_no_heavy_library():

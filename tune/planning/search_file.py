@@ -92,15 +92,21 @@ def _content(request: Request, stored: Definition | None, earlier: Study | None)
     path, given = request.path, request.space
     content = dict(given) if isinstance(given, Mapping) else read_yaml(path) if given else {}
     edition = digest(content) if isinstance(given, str | Path) and path.resolve().parent == SHIPPED_SPACES else None
-    if is_run_config(content):
+    if is_run_config(content) and not content.keys() & set(_SECTIONS):
         content = _as_one_run(content, path)
-    if stored and (stored.started_from or (edition and stored.edition != edition)):
-        # A study goes on as it began, whatever has become of the shipped space or the study that it began from.
+    if stored and (not given or (edition and stored.edition != edition)):
+        # A study goes on with the shipped space that it began with, whatever a later release ships under that name.
         data = {key: value for key, value in _section(content, "base", path).items() if key in DATA_PATH_KEYS}
         content, edition = _as_written(stored), stored.edition
         content["base"].update(data)
+    elif stored and stored.started_from:
+        # What it inherited stays, whatever has become of the earlier study.
+        kept = stored.settings.model_dump(mode="json", include={"start", "screen"})
+        content.update(base=_as_written(stored)["base"], search={**_section(content, "search", path), **kept})
     elif earlier:
-        content = content or _as_written(earlier.definition)
+        # A name in the registry is not handed down, since others may deploy whatever appears under it.
+        written = _as_written(earlier.definition)
+        content = content or {**written, "search": {**written["search"], "register_as": None}}
         content = inherited(earlier, content.get("space") or {}, _section(content, "search", path))
     return content, edition
 

@@ -97,8 +97,7 @@ class OnnxPredictor(Answerer):
     def _check_precision(self, min_precision: float) -> None:
         if min_precision != self._min_precision:
             raise InputError(
-                f"{self.folder} was exported for the least precision {self._min_precision}. "
-                f"Export it again with --min-precision {min_precision:g}."
+                f"{self.folder} was not exported for that precision. Export it with --min-precision {min_precision:g}."
             )
 
     def _judged(self, inputs: Inputs, min_precision: float | None) -> tuple[np.ndarray, np.ndarray | None]:
