@@ -1,6 +1,7 @@
 """Screen, tune, choose and deliver together, on tiny encoders."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import mlflow
@@ -16,6 +17,7 @@ from cls_core.train import train
 from tests.search.processes import tracked_runs
 from tests.tiny import command, write_texts
 from tune import pipeline
+from tune.execution.worker import Worker
 from tune.planning import encoders
 from tune.planning.checks import make_plan
 from tune.planning.request import Request
@@ -169,4 +171,18 @@ def test_a_graph_study_logs_a_model_that_takes_nodes(graph_run, in_process):
         served = mlflow.pyfunc.load_model(result.model_uri).predict(pd.DataFrame(nodes)).to_dict("records")
     finally:
         mlflow.set_tracking_uri(None)
-    assert served == cls_core.load(result.model_dir).predict(folder) and "On test" in result.verdict
+    assert served == cls_core.load(result.model_dir).predict(folder) and result.base_test
+
+
+def test_a_trial_that_is_slower_than_estimated_does_not_hold_up_the_search(write_space, without_ray, monkeypatch):
+    advance = Worker.advance
+
+    def slowed(worker):
+        report = advance(worker)
+        is_slow = worker.job.config.train.lr == 0.01
+        return replace(report, outcome=replace(report.outcome, began=report.outcome.ended - 1000 * is_slow))
+
+    monkeypatch.setattr(Worker, "advance", slowed)
+    trials = search(write_space({"train.lr": [0.001, 0.01]}, trials="auto", pruner="none")).trials
+    states = {trial.config.train.lr: trial.state for trial in trials}
+    assert states == {0.003: State.COMPLETE, 0.001: State.COMPLETE, 0.01: State.PRUNED}

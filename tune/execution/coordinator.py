@@ -23,6 +23,7 @@ from tune.study.runs import Kind, Outcome, Run, State
 _MAX_ATTEMPTS = 3
 _FAILURES_BEFORE_GIVING_UP = 4
 _CLOCK_SAVE_SECONDS = 10
+_TOO_SLOW = "slower than estimated, with too little time left"
 
 
 @dataclass
@@ -132,11 +133,12 @@ class Coordinator:
         attempt, outcome = self.running[ticket], report.outcome
         attempt.history = outcome.history or attempt.history
         if outcome.state is State.RUNNING:
-            if not self._is_weak(attempt):
+            is_slow = self.agenda.would_overrun(attempt.run, outcome)
+            if not is_slow and not self._is_weak(attempt):
                 for listener in self.listeners:
                     listener.on_progress(attempt)
                 return True
-            report = replace(report, outcome=replace(outcome, state=State.PRUNED))
+            report = replace(report, outcome=replace(outcome, state=State.PRUNED, reason=_TOO_SLOW * is_slow))
         self._finish(ticket, report)
         return False
 

@@ -117,7 +117,7 @@ class Plan(Defined):
 
     @property
     def allowance(self) -> float | None:
-        """The seconds that the stages plan for. Unlike a time budget, it ends no run that has started."""
+        """The seconds that the stages plan for. Unlike a time budget, it ends only a trial that would overrun it."""
         return self.settings.time_budget or (self.usual_seconds if self.settings.trials == "auto" else None)
 
     def _stages(self) -> list[str]:

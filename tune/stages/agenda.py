@@ -11,13 +11,15 @@ from cls_core.config.schema import RunConfig
 from cls_core.runtime.files import digest
 from tune.planning.plan import ALL_ROWS, Plan
 from tune.study.record import Study
-from tune.study.runs import Kind, Run, State
+from tune.study.runs import Kind, Outcome, Run, State
 from tune.study.weights import Weights
 
 # A run that has all cores to itself is this much faster than one of several, or more.
 SPEED_UP_ALONE = 1.6
 # To load an encoder and send a model, whatever the data.
 _SECONDS_PER_PARAMETER = 3e-8
+# The share by which a trial that has started may take the search past its planned time.
+_GRACE = 0.05
 
 
 class Stage(ABC):
@@ -95,6 +97,13 @@ class Agenda:
     def allows(self, seconds: float) -> bool:
         allowance = self.plan.allowance
         return allowance is None or self.seconds + seconds <= allowance
+
+    def would_overrun(self, run: Run, so_far: Outcome) -> bool:
+        """Whether a trial of a search that plans its own time will, at its present pace, end too late."""
+        if run.kind is not Kind.TRIAL or run.is_base or self.study.settings.time_budget or not self.plan.allowance:
+            return False
+        remaining = (so_far.ended - so_far.began) * (1 / so_far.history[-1].progress - 1)
+        return not self.allows(remaining + self.delivery_estimate(run.config) - _GRACE * self.plan.allowance)
 
     def _work_of(self, config: RunConfig) -> float:
         key = digest(config.flat())
