@@ -14,6 +14,7 @@ from cls_core.tasks.dropout import cheap_dropout
 from cls_core.tasks.text.backbone import layer_list
 from cls_core.tasks.text.batching import pack
 from cls_core.tasks.text.encoding import Cutter, Tokens
+from cls_core.tasks.text.onednn_linear import OneDnnLinear
 from cls_core.train import train
 from cls_core.training.inference import infer
 from tests.tiny import FAMILIES, finish, make_trainer
@@ -196,3 +197,13 @@ def test_packing_leaves_little_padding():
     batches = np.random.default_rng(0).integers(6, 40, size=(50, 32))
     cells = sum(rows * width for rows, width, _ in (pack(lengths.tolist(), False) for lengths in batches))
     assert cells < 1.015 * batches.sum()
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize(("shape", "bias"), [((1, 1), True), ((3, 17), True), ((5,), False)])
+def test_onednn_linear_has_the_values_and_gradients_of_torchs_own(shape, bias):
+    torch.manual_seed(0)
+    layer, inputs = OneDnnLinear(24, 40, bias), torch.randn(*shape, 48)[..., ::2].requires_grad_()
+    outputs = layer(inputs), torch.nn.functional.linear(inputs, layer.weight, layer.bias)
+    ours, plain = (torch.autograd.grad(output.square().sum(), [inputs, *layer.parameters()]) for output in outputs)
+    torch.testing.assert_close((outputs[0], *ours), (outputs[1], *plain), atol=1e-4, rtol=1e-4)

@@ -9,6 +9,7 @@ from torch.nn import functional
 from transformers import AttentionInterface
 
 from cls_core.tasks.dropout import cheap_dropout, use_cheap_dropout
+from cls_core.tasks.text.onednn_linear import use_onednn_linear
 
 _ATTENTION_NAME = "clstune_packed"
 
@@ -48,6 +49,7 @@ def use_fast_layers(encoder: Any) -> None:
         # a norm, rounding cannot build up, so it stays in the lower precision throughout.
         encoder.embeddings.register_forward_hook(_to_autocast_dtype)
     use_cheap_dropout(encoder)
+    use_onednn_linear(encoder)
 
 
 def _additive(hidden: Tensor) -> Tensor:
