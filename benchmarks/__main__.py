@@ -21,7 +21,7 @@ def _job(options: Options) -> dict[str, Any]:
 def train(options: Options) -> Iterator[Figure]:
     from cls_core.runtime.device import choose_device, native_precision
 
-    job = {**_job(options), "batch_size": options.batch_size, "steps": options.steps}
+    job = {**_job(options), "batch_size": options.batch_size, "steps": options.steps, "fp32": options.fp32}
     # In turns, so that a machine's slow spell hits all three.
     rounds = [
         {
@@ -35,7 +35,7 @@ def train(options: Options) -> Iterator[Figure]:
         {side: statistics.median(found[side][measure] for found in rounds) for side in rounds[0]}
         for measure in ("examples_per_second", "peak_mb")
     )
-    has_bf16 = native_precision(choose_device("auto")) == "bf16"
+    has_bf16 = native_precision(choose_device("auto")) == "bf16" and not options.fp32
     for side, must in (("tuned", 1.6), ("default", 5 if has_bf16 else 2.5)):
         detail = f"{speed['ours']:.3g} against {speed[side]:.3g} examples/s"
         yield Figure(f"Throughput over the {side} Trainer", speed["ours"] / speed[side], detail, at_least=must)
@@ -96,5 +96,6 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, default=25, help="timed steps; whole epochs are fairest")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps-only", action="store_true", help="no probe or evaluation on our side")
+    parser.add_argument("--fp32", action="store_true", help="both sides train as if the machine had no bf16")
     arguments = parser.parse_args()
     report(figure for name in arguments.only for figure in PARTS[name](arguments))

@@ -34,6 +34,21 @@ def isolated(function: Callable[..., dict[str, Any]], **arguments: Any) -> dict[
         return {**json.loads((Path(folder) / "result.json").read_text()), "wall_seconds": seconds}
 
 
+def peer_python(peer: str, *requirements: str) -> Path | None:
+    """Each peer gets an environment of its own, since they ask for other versions of our libraries."""
+    import torch
+
+    home = Path(sys.prefix, "peers", peer)
+    if not (home / ".installed").exists():
+        subprocess.run([sys.executable, "-m", "venv", home], check=True)
+        wanted = [f"torch=={torch.__version__.partition('+')[0]}", *requirements, "pandas"]
+        if subprocess.run([home / "bin/pip", "install", "--quiet", *wanted]).returncode:
+            print(f"{peer} could not be installed.", file=sys.stderr)
+            return None
+        (home / ".installed").touch()
+    return home / "bin/python"
+
+
 @dataclass(frozen=True)
 class Figure:
     name: str

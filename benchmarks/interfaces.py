@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -9,15 +10,18 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 import cls_core
-from benchmarks.harness import ROOT, Figure, report
+from benchmarks.harness import ROOT, Figure, peer_python, report
 from tests.search.processes import answers, fetch, free_port, started, wait_until
 
+# That back end needs Optimum, which needs transformers 4. Without these pins, pip searches for many minutes.
+_ONNX_PEER = ("sentence-transformers[onnx]==5.1.2", "transformers==4.57.*", "huggingface_hub<1", "optimum-onnx==0.1.0")
 _EMPTY_MODEL = """
 from mlflow.models import set_model
 from mlflow.pyfunc.model import PythonModel
@@ -68,20 +72,31 @@ def one_text(model: Path) -> Iterator[Figure]:
     yield Figure("predict --text on ONNX, over importing torch and BERT", exported / imports, detail, at_most=0.3)
 
 
+def _onnx_peer_speed(encoder: str, texts: list[str]) -> float:
+    if not (python := peer_python("onnx", *_ONNX_PEER)):
+        return math.nan
+    command = [python, ROOT / "benchmarks/onnx_peer.py", encoder]
+    done = subprocess.run(command, input=json.dumps(texts), capture_output=True, text=True, check=True)
+    return float(done.stdout.split()[-1])
+
+
 def many_texts(model: Path, texts: list[str]) -> Iterator[Figure]:
     import torch
     from sentence_transformers import SentenceTransformer
 
     name = cls_core.load(model).config.model.name
-    ours = {kind: cls_core.load(model, precision=kind) for kind in ("fp32", "bf16")}
-    ours.update({kind: cls_core.load_onnx(kind) for kind in ("onnx", "int8")})
-    peers = [SentenceTransformer(name, model_kwargs={"dtype": dtype}) for dtype in (torch.float32, torch.bfloat16)]
-    runs = [*(side.predict for side in ours.values()), *(peer.encode for peer in peers)]
-    speeds = [len(texts) / seconds for seconds in _in_turns(3, *(lambda run=run: run(texts) for run in runs))]
-    for kind, speed in zip(ours, speeds, strict=False):
-        peer, title = (speeds[-1], "bf16") if kind == "bf16" else (speeds[-2], "fp32")
-        detail, must = f"{speed:.0f} against {peer:.0f} texts/s", 2 if kind == "int8" else 1
-        yield Figure(f"Texts/s in {kind}, over sentence-transformers' {title}", speed / peer, detail, at_least=must)
+    runs = {kind: cls_core.load(model, precision=kind).predict for kind in ("fp32", "bf16")}
+    runs.update({kind: cls_core.load_onnx(kind).predict for kind in ("onnx", "int8")})
+    for dtype in (torch.float32, torch.bfloat16):
+        runs[dtype] = SentenceTransformer(name, model_kwargs={"dtype": dtype}).encode
+    times = _in_turns(3, *(partial(run, texts) for run in runs.values()))
+    speeds = {kind: len(texts) / seconds for kind, seconds in zip(runs, times, strict=True)}
+    in_fp32 = {"torch": speeds[torch.float32], "ONNX": _onnx_peer_speed(name, texts)}
+    for kind in ("fp32", "bf16", "onnx", "int8"):
+        peers = {"torch in bf16": speeds[torch.bfloat16]} if kind == "bf16" else in_fp32
+        detail = f"{speeds[kind]:.0f} against " + ", ".join(f"{speed:.0f} ({peer})" for peer, speed in peers.items())
+        ratio, must = speeds[kind] / max(peers.values()), 2 if kind == "int8" else 1
+        yield Figure(f"Texts/s in {kind}, over sentence-transformers' best", ratio, detail, at_least=must)
 
 
 def served(model: Path, text: str) -> Iterator[Figure]:

@@ -32,11 +32,11 @@ def _take_steps(trainer: Any, steps: int) -> float:
     return (trainer.examples_seen - seen) / (time.perf_counter() - started)
 
 
-def train(data: str, model: str, max_len: int, batch_size: int, steps: int, whole: bool) -> dict[str, Any]:
+def train(data: str, model: str, max_len: int, batch_size: int, steps: int, fp32: bool, whole: bool) -> dict[str, Any]:
     """`whole` adds the probe, an evaluation and saving, which count towards peak memory but not speed."""
     settings = {"model.name": model, "data.max_len": max_len, "train.batch_size": batch_size}
     settings.update({"train.max_steps": WARM_UP_STEPS + steps, "model.head_init": "probe" if whole else "random"})
-    trainer = _trainer(data, settings)
+    trainer = _trainer(data, {**settings, "train.precision": "fp32" if fp32 else "auto"})
     _take_steps(trainer, WARM_UP_STEPS)
     speed = _take_steps(trainer, steps)
     if whole:

@@ -33,14 +33,14 @@ def _new_model(name: str, labels: int, _trial: Any = None) -> Any:
     return AutoModelForSequenceClassification.from_pretrained(name, num_labels=labels)
 
 
-def _arguments(tuned: bool, **settings: Any) -> Any:
+def _arguments(tuned: bool, fp32: bool = False, **settings: Any) -> Any:
     from transformers import TrainingArguments
 
     from cls_core.runtime.device import choose_device, native_precision
 
     device = choose_device("auto")
     if tuned:
-        settings.update(bf16=native_precision(device) == "bf16", train_sampling_strategy="group_by_length")
+        settings.update(bf16=native_precision(device) == "bf16" and not fp32, train_sampling_strategy="group_by_length")
     return TrainingArguments(
         str(Path("peer").resolve()),
         use_cpu=device.type == "cpu",
@@ -51,7 +51,7 @@ def _arguments(tuned: bool, **settings: Any) -> Any:
     )
 
 
-def train(data: str, model: str, max_len: int, batch_size: int, steps: int, tuned: bool) -> dict[str, Any]:
+def train(data: str, model: str, max_len: int, batch_size: int, steps: int, fp32: bool, tuned: bool) -> dict[str, Any]:
     import torch
     from transformers import Trainer, TrainerCallback
 
@@ -66,7 +66,7 @@ def train(data: str, model: str, max_len: int, batch_size: int, steps: int, tune
                 torch.cuda.synchronize()
             marks.append(time.perf_counter())
 
-    arguments = _arguments(tuned, per_device_train_batch_size=batch_size, max_steps=WARM_UP_STEPS + steps)
+    arguments = _arguments(tuned, fp32, per_device_train_batch_size=batch_size, max_steps=WARM_UP_STEPS + steps)
     Trainer(network, arguments, train_dataset=splits["train"], processing_class=tokenizer, callbacks=[Clock()]).train()
     return {"examples_per_second": sum(sizes[WARM_UP_STEPS:]) / (marks[-1] - marks[WARM_UP_STEPS - 1])}
 

@@ -7,14 +7,13 @@ import argparse
 import os
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import ROOT, hardware, isolated
+from benchmarks.harness import ROOT, hardware, isolated, peer_python
 from cls_core.runtime.allocator import keep_freed_memory
 
 _PEERS = {"setfit": "setfit", "autointent": "autointent[sentence-transformers]"}
@@ -38,20 +37,6 @@ def untuned(data: str) -> dict[str, Any]:
     from cls_core.train import train
 
     return {"accuracy": train(data=data).metrics["test"]["accuracy"]}
-
-
-def _peer_python(peer: str) -> Path | None:
-    """Each peer gets an environment of its own, since they ask for other versions of our libraries."""
-    import torch
-
-    home = Path(sys.prefix, "peers", peer)
-    if not (home / ".installed").exists():
-        subprocess.run([sys.executable, "-m", "venv", home], check=True)
-        wanted = [f"torch=={torch.__version__.partition('+')[0]}", _PEERS[peer], "pandas"]
-        if subprocess.run([home / "bin/pip", "install", "--quiet", *wanted]).returncode:
-            return None
-        (home / ".installed").touch()
-    return home / "bin/python"
 
 
 def _run_peer(python: Path, peer: str, task: Path, seconds: float) -> tuple[float, float]:
@@ -81,10 +66,8 @@ def rows(tasks: list[Path], parts: list[str], keep: Path | None) -> Iterator[tup
                 seconds = {task: run["wall_seconds"] for task, run in runs.items()}
                 yield "Its base, refitted", {task.name: (run["base"], 0) for task, run in runs.items()}
     for peer in (peer for peer in _PEERS if peer in parts):
-        if python := _peer_python(peer):
+        if python := peer_python(peer, _PEERS[peer]):
             yield peer, {task.name: _run_peer(python, peer, task, seconds[task]) for task in tasks}
-        else:
-            print(f"{peer} could not be installed.", file=sys.stderr)
 
 
 if __name__ == "__main__":

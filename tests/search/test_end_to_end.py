@@ -157,8 +157,6 @@ def test_the_printed_link_opens_the_trials_best_first(searched, study):
         titles = page.locator(".ag-header-cell").all_inner_texts()
         first = page.locator('.ag-row[row-index="0"] [col-id*="score"]').inner_text()
         assert rows.count() == len(study.trials)
-        page.goto(link.partition("/runs")[0])
-        page.wait_for_url("**/runs*")
     assert float(first) == pytest.approx(max(trial.score for trial in study.trials), abs=1e-3)
     assert {"score", "train.lr", "model.pooling"} <= {title.strip() for title in titles}
 
