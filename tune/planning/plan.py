@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from cls_core.config.fields import Role
@@ -14,7 +15,7 @@ from cls_core.runtime.device import choose_device, native_precision
 from cls_core.runtime.errors import printable
 from cls_core.runtime.files import digest
 from cls_core.tasks.catalogue import task_for
-from cls_core.tasks.interface import Cost
+from cls_core.tasks.interface import Cost, passes
 from tune.planning.resources import Node, Placement
 from tune.study.definition import Defined, Definition
 from tune.study.runs import short_name
@@ -30,6 +31,8 @@ _BASE_TRAININGS_FOR_DELIVERY = 1.5
 _SHARE_AFTER_A_STUDY = 0.5
 # Multiplications per second of one core with bf16, until runs have been timed.
 _GUESSED_SPEED = 1e11
+# However small the network, with its share of the evaluations. On a graph this is nearly all of the time.
+_SECONDS_PER_STEP = 0.06
 # A worker's libraries; and for each trained weight, itself, its gradient, Adam's two moments and a copy.
 _WORKER_BYTES, _BYTES_PER_TRAINED_WEIGHT = 800e6, 20
 
@@ -142,10 +145,14 @@ class Plan(Defined):
 
     def _estimates(self, slots: int) -> str:
         base = self.space.base
-        configs = [base, *(base.replace({"model.name": name}) for name in self.definition.encoders)]
+        starts = map(self.space.point_near, self.settings.start)
+        points = [{}, *({"model.name": name} for name in self.definition.encoders), *starts]
+        configs, rows = list(map(base.replace, points)), len(self.dataset().train)
         costs = list(map(self.cost, configs))
-        work = sum(cost.training_work_per_row for cost in costs) / len(costs) * len(self.dataset().train)
-        seconds = self.allowance or 20 + work / self.guessed_speed * (self.settings.most_trials / max(slots, 1) + 2)
+        work = fmean(cost.training_work_per_row for cost in costs) * rows
+        steps = fmean(passes(config, rows) * rows / (config.train.batch_size or rows) for config in configs)
+        one_run = work / self.guessed_speed + _SECONDS_PER_STEP * steps
+        seconds = self.allowance or 20 + one_run * (self.settings.most_trials / max(slots, 1) + 2)
         memory = _WORKER_BYTES + max(4 * c.parameters + _BYTES_PER_TRAINED_WEIGHT * c.trained_parameters for c in costs)
         downloads = (
             f"{self.downloaded_bytes / 1e6:,.0f} MB downloaded" if self.downloaded_bytes else "nothing to download"

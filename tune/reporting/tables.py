@@ -31,10 +31,11 @@ def point_cells(run: Run, keys: Sequence[str]) -> list[str]:
 
 
 def varied_keys(study: Study) -> list[str]:
-    """The searched keys, without those in which all trials but base agree once there are several."""
-    others = [trial for trial in study.trials if not trial.is_base]
-    keys = study.space.keys
-    return [k for k in keys if len(keys) < 8 or len(others) < 2 or len({str(t.point.get(k)) for t in others}) > 1]
+    """The searched keys. Of many, those in which all trials but base agree are left out, except the encoder."""
+    others, keys = [trial for trial in study.trials if not trial.is_base], study.space.keys
+    if len(keys) < 8 or len(others) < 2:
+        return list(keys)
+    return [key for key in keys if key == "model.name" or len({str(t.point.get(key)) for t in others}) > 1]
 
 
 def leaderboard(study: Study, most: int | None, winner: Run | None, is_final: bool) -> Grid:
