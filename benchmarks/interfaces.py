@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -54,15 +55,18 @@ def first_trial(data: Path) -> Iterator[Figure]:
     """Its study also gives the other parts their model."""
     from tune.study.record import Study
 
-    Path("one.yaml").write_text("base: {train: {epochs: 1}, model: {head_init: random}}")
+    Path("one.yaml").write_text("base: {train: {epochs: 1}}")
     began = time.time()
     _python(
         "-m", "tune.search", "--space", "one.yaml", "--data", data, "--name", "one", "--set", "search.register_as=one"
     )()
-    waited = Study("one").base.outcome.began - began
+    outcome = Study("one").base.outcome
+    waited = outcome.ended - outcome.seconds - began
     (imports,) = _in_turns(3, _python("-c", "import torch, ray.tune; from transformers import BertModel"))
     detail = f"{waited:.1f} against {imports:.1f} s"
-    yield Figure("Command to first step, over importing torch, BERT and Ray", waited / imports, detail, at_most=1.5)
+    yield Figure(
+        "Command to first running trial, over importing torch, BERT and Ray", waited / imports, detail, at_most=1.5
+    )
 
 
 def one_text(model: Path) -> Iterator[Figure]:
@@ -123,13 +127,12 @@ def served(model: Path, text: str) -> Iterator[Figure]:
 
 def figures(data: Path) -> Iterator[Figure]:
     from cls_core.export import export_onnx
-    from cls_core.models.exports.quantising import write_int8
 
     yield from first_trial(data)
     model, texts = Path("mlruns/studies/one/model"), list(pd.read_csv(data / "test.csv")["text"])
-    # Without the check of its score, which says nothing after one epoch from a random head.
-    graph = export_onnx(model, "onnx") / "model.onnx"
-    write_int8(graph, export_onnx(model, "int8") / "model.onnx")
+    export_onnx(model, "onnx")
+    with redirect_stdout(sys.stderr):
+        export_onnx(model, "int8", int8=True)
     yield from one_text(model)
     yield from many_texts(model, texts)
     yield from served(model, texts[0])

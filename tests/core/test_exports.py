@@ -112,5 +112,12 @@ def test_int8_is_measured_and_refused_where_it_loses(text_run, capsys, monkeypat
     done = subprocess.run([sys.executable, *arguments], cwd=ROOT, capture_output=True, text=True)
     assert json.loads(done.stdout)["label"] == "fruit" and "onnxruntime" in done.stderr and " torch" not in done.stderr
 
+    monkeypatch.setattr(quantising, "CLOSE_ENOUGH", -1)
+    assert command("cls_core.export", "model", "--onnx", "careful", "--int8") == 0
+    kinds = {node.op_type for node in onnx.load("careful/model.onnx").graph.node}
+    assert "MatMulNBits" in kinds and "MatMulInteger" not in kinds
+    careful, plain = (model.predict(inputs) for model in (cls_core.load_onnx("careful"), models[1]))
+    assert [row["score"] for row in careful] == pytest.approx([row["score"] for row in plain], abs=0.05)
+
     monkeypatch.setattr(quantising, "MOST_LOSS", -0.5)
     assert command("cls_core.export", "model", "--onnx", "lossy", "--int8") == 1 and not Path("lossy").exists()

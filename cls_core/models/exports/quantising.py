@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,12 +14,21 @@ from cls_core.data.texts import Texts
 from cls_core.models.exports.onnx_export import Exportable
 from cls_core.models.exports.onnx_running import GRAPH, Session
 from cls_core.runtime.errors import InputError, WorkFailed
+from cls_core.runtime.patching import attribute
 from cls_core.scoring.metrics import direction
 from cls_core.scoring.problem import Problem
 from cls_core.tasks.catalogue import read_dataset
 
 MOST_LOSS = 0.01
+# For the share of predictions that change, and for the mean change of a probability, on which thresholds rest.
+CLOSE_ENOUGH = 0.02
 _MOST_ROWS = 1000
+
+# Whether a product of so many inputs and outputs scales its input block by block, and not as a whole.
+ByBlocks = Callable[[int, int], bool]
+# Fastest first. One scale for a whole input fails where a few values are huge, as they are in larger encoders after
+# the wide layer of each feed-forward block.
+FORMS: tuple[ByBlocks, ...] = (lambda *_: False, lambda inputs, outputs: inputs > outputs, lambda *_: True)
 
 
 @dataclass(frozen=True)
@@ -71,7 +81,22 @@ def _run(graph: Path, texts: Texts) -> tuple[np.ndarray, float]:
     return session.run(texts)[0].astype(float), len(texts) / (time.perf_counter() - started)
 
 
-def write_int8(source: Path, target: Path) -> None:
+def _quantise_by_blocks(path: Path, names: set[str]) -> None:
+    import onnx
+
+    # The module would otherwise set up the caller's logging as it is imported.
+    with attribute(logging, "basicConfig", lambda **_: None):
+        from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    graph = onnx.load(path)
+    others = [node.name for node in graph.graph.node if node.name not in names]
+    # Level 4 multiplies in 8 bits too.
+    quantiser = MatMulNBitsQuantizer(graph, bits=8, is_symmetric=True, accuracy_level=4, nodes_to_exclude=others)
+    quantiser.process()
+    onnx.save(quantiser.model.model, path)
+
+
+def write_int8(source: Path, target: Path, by_blocks: ByBlocks) -> None:
     import onnx
     from onnxruntime.quantization import QuantType, quantize_dynamic
 
@@ -79,39 +104,53 @@ def write_int8(source: Path, target: Path) -> None:
     # The exporter's notes on shapes do not all survive the quantiser's own inference.
     del graph.graph.value_info[:]
     # The head stays in fp32: a kernel head's large weights cancel each other, which 8 bits cannot follow.
-    products = [node for node in graph.graph.node if node.op_type in ("MatMul", "Gemm", "Gather")]
     last_norm = max(index for index, node in enumerate(graph.graph.node) if node.op_type == "LayerNormalization")
-    encoder = {node.name for node in list(graph.graph.node)[:last_norm]}
+    encoder = list(graph.graph.node)[:last_norm]
+    shapes = {weight.name: weight.dims for weight in graph.graph.initializer}
+    products = [node for node in encoder if node.op_type == "MatMul" and node.input[1] in shapes]
+    blocked = {node.name for node in products if by_blocks(*shapes[node.input[1]])}
     logging.disable(logging.WARNING)
     try:
-        names = [node.name for node in products if node.name in encoder]
+        names = [node.name for node in encoder if node.name not in blocked]
         quantize_dynamic(
             graph, target, ["MatMul", "Gather"], True, weight_type=QuantType.QInt8, nodes_to_quantize=names
         )
+        if blocked:
+            _quantise_by_blocks(target, blocked)
     finally:
         logging.disable(logging.NOTSET)
 
 
+def _megabytes(graph: Path) -> float:
+    return sum(file.stat().st_size for file in graph.parent.glob(f"{graph.name}*")) / 1e6
+
+
 def quantise(model: Exportable, out: Path, rows: tuple[Split, Problem, str]) -> Quantised:
-    """Replace the graph in `out`, unless that loses more than a point."""
+    """Replace the graph in `out` by the fastest form that stays close to it, unless even the last loses a point."""
     split, problem, name = rows
     assert isinstance(split.inputs, Texts)
-    paths, calibration = (out / GRAPH, out / f"int8-{GRAPH}"), model.description.calibration
-    write_int8(*paths)
-    runs = [_run(path, split.inputs) for path in paths]
-    before, after = (problem.decide(scores, calibration) for scores, _ in runs)
+    plain, small, calibration = out / GRAPH, out / f"int8-{GRAPH}", model.description.calibration
     # A point means nothing for a squared error.
     metric = problem.plain_metric(model.config.train.metric)
     metric = metric if direction(metric) > 0 else problem.metrics[0]
-    sizes = [sum(file.stat().st_size for file in out.glob(f"{path.name}*")) / 1e6 for path in paths]
-    scores = [problem.measure(predicted, split.targets)[metric] for predicted in (before, after)]
-    change = float(np.mean(problem.mistakes(after, before) if problem.names else np.abs(after - before)))
-    found = Quantised(name, (sizes[0], sizes[1]), (runs[0][1], runs[1][1]), metric, (scores[0], scores[1]), change)
-    if scores[0] - scores[1] > MOST_LOSS + 1e-9:
+    plain_scores, plain_speed = _run(plain, split.inputs)
+    before = problem.decide(plain_scores, calibration)
+    for form in FORMS:
+        write_int8(plain, small, form)
+        scores, speed = _run(small, split.inputs)
+        after = problem.decide(scores, calibration)
+        was, now = (problem.measure(predicted, split.targets)[metric] for predicted in (before, after))
+        change = float(np.mean(problem.mistakes(after, before) if problem.names else np.abs(after - before)))
+        drift = np.abs(scores - plain_scores).max(axis=1).mean() / getattr(problem, "scale", 1)
+        loses = was - now > MOST_LOSS + 1e-9
+        if not loses and max(drift, change if problem.names else 0) <= CLOSE_ENOUGH:
+            break
+    found = Quantised(name, (_megabytes(plain), _megabytes(small)), (plain_speed, speed), metric, (was, now), change)
+    if loses:
         raise WorkFailed(
             f"int8 loses more than a point, so it was not kept. Export without --int8.\n{found.describe()}"
         )
     for file in out.glob(f"{GRAPH}*"):
         file.unlink()
-    paths[1].rename(paths[0])
+    small.rename(plain)
     return found
