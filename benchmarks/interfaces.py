@@ -64,9 +64,7 @@ def first_trial(data: Path) -> Iterator[Figure]:
     waited = outcome.ended - outcome.seconds - began
     (imports,) = _in_turns(3, _python("-c", "import torch, ray.tune; from transformers import BertModel"))
     detail = f"{waited:.1f} against {imports:.1f} s"
-    yield Figure(
-        "Command to first running trial, over importing torch, BERT and Ray", waited / imports, detail, at_most=1.5
-    )
+    yield Figure("Command to first trial, over importing torch, BERT and Ray", waited / imports, detail, at_most=1.5)
 
 
 def one_text(model: Path) -> Iterator[Figure]:

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 from cls_core import load
 from cls_core.runtime.cli import add_set_option, run_command, say
-from cls_core.runtime.terminal import format_metrics
 
 if TYPE_CHECKING:
     from cls_core.models.training_run import Trained
@@ -48,10 +47,7 @@ def _main(arguments: argparse.Namespace) -> None:
 
     options = {name: getattr(arguments, name) for name in ("data", "out", "unlabelled")}
     student = distill(arguments.model_dir, overrides=parse_assignments(arguments.set), **options)
-    for split in ("dev", "test"):
-        if split in student.metrics:
-            print(f"{split}: {format_metrics(student.metrics[split])}")
-    print(f"model: {student.folder}")
+    print(*student.score_lines(), f"model: {student.folder}", sep="\n")
     say(f"Next: python -m cls_core.evaluate {student.folder} FILE --against {arguments.model_dir}")
 
 

@@ -39,13 +39,11 @@ def train(
 
 def _main(arguments: argparse.Namespace) -> None:
     from cls_core.config.files import parse_assignments
-    from cls_core.runtime.terminal import format_metrics
 
     overrides = parse_assignments(arguments.set)
     trained = train(arguments.config, data=arguments.data, out=arguments.out, overrides=overrides)
-    for split in ("dev", "test"):
-        if split in trained.metrics:
-            print(f"{split}: {format_metrics(trained.metrics[split])}")
+    for line in trained.score_lines():
+        print(line)
     print(f"speed: {trained.metrics['examples_per_second']:,.0f} examples/s")
     print(f"model: {trained.folder}")
     say(f"Next: python -m cls_core.predict {shlex.quote(str(trained.folder))} FILE")

@@ -102,7 +102,9 @@ def _without_slips(problem: Classes, cells: Sequence[Any], data: TextData, sourc
             f"{source}: the labels {slip!r} ({counts[slip]:,} rows) and {meant!r} ({counts[meant]:,}) {how}.{others} "
             "Spell them alike, or set data.similar_labels to merge or keep."
         )
-    merged = problem.with_labels_of([name for name in problem.names if label_key(name) not in slips], source)
+    kept = [name for name in problem.names if label_key(name) not in slips]
+    # As one list, so that a name is not divided again.
+    merged = problem.with_labels_of([kept] if problem.takes_several else kept, source)
     return replace(merged, positions={**merged.positions, **{k: merged.positions[m] for k, m in slips.items()}})
 
 

@@ -53,11 +53,11 @@ class Trained(Tabular):
             "data": [{name: row[name] for name in ("epoch", "step", "train_loss")} | row["metrics"] for row in rows]
         }
 
+    def score_lines(self) -> list[str]:
+        return [f"{split}: {format_metrics(self.metrics[split])}" for split in ("dev", "test") if split in self.metrics]
+
     def _caption(self) -> str:
-        scores = (
-            f"{split}: {format_metrics(self.metrics[split])}." for split in ("dev", "test") if split in self.metrics
-        )
-        return " ".join([f"The model is in {self.folder}.", *scores])
+        return ". ".join([f"The model is in {self.folder}", *self.score_lines()])
 
 
 def prepared(config: RunConfig, keeps_path: bool = True) -> tuple[RunConfig, Dataset]:

@@ -12,8 +12,7 @@ import numpy as np
 from cls_core.config.own_metric import is_own
 from cls_core.config.sections import Metric, ProblemKind, Train
 from cls_core.runtime.errors import InputError
-from cls_core.runtime.values import is_empty
-from cls_core.scoring.spelling import Label, Place
+from cls_core.scoring.spelling import Label, Place, is_blank
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -114,7 +113,7 @@ class Problem(ABC):
 
     @classmethod
     def is_missing(cls, cell: Any) -> bool:
-        return is_empty(cell)
+        return is_blank(cell)
 
     def meeting(self, cells: Sequence[Any]) -> Self:
         """This problem, able to encode the labels in these cells that training lacked."""

@@ -34,6 +34,11 @@ def visible(cell: Any) -> str:
     return _INVISIBLE.sub("", str(cell).strip()).strip()
 
 
+def is_blank(cell: Any) -> bool:
+    """Empty, or with nothing but invisible characters."""
+    return is_empty(cell) or (isinstance(cell, str) and not cell.isascii() and not visible(cell))
+
+
 @lru_cache(maxsize=2**16, typed=True)
 def label_key(cell: Any) -> str:
     """Two cells are the same label when their keys are equal: `1` and `1.0` are, `1` and `01` are not."""
@@ -65,7 +70,7 @@ def members(cell: Any, separator: str | None) -> list[Any]:
     found = written_list(cell)
     if found is None:
         found = cell.split(separator) if separator and isinstance(cell, str) else [cell]
-    return [member for member in found if not is_empty(member)]
+    return [member for member in found if not is_blank(member)]
 
 
 def spellings(cells: Sequence[Any]) -> dict[str, Label]:

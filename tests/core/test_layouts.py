@@ -331,3 +331,17 @@ def test_an_archive_stays_within_its_limit_and_its_folder(monkeypatch, tmp_path)
     for name in ("gzip", "zip", "tar", "notes sheet"):
         with pytest.raises(InputError, match="unpacks to more than"):
             read(SINGLE[name]())
+
+
+@pytest.mark.parametrize("problem", ["single_label", "multi_label"])
+def test_a_label_of_invisible_characters_is_no_label(problem):
+    path = save("a.csv", table() + "a further text,\u200b\n")
+    found = read_dataset(load_config(None, {"data.problem": problem}, path))
+    assert found.problem.names == sorted({label for _, label in ROWS})
+    assert len(found.known) == len(ROWS) + (problem == "multi_label")
+
+
+def test_an_error_inside_an_archive_names_the_archive():
+    path = zipped("a.zip", {"train.csv": table().encode() + b"caf\xe9,x\n", "test.csv": table()})
+    with pytest.raises(InputError, match=r"^\S*a\.zip.train\.csv is not utf-8"):
+        read_dataset(load_config(None, {"data.encoding": "utf-8"}, path))

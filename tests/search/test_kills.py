@@ -57,6 +57,14 @@ def test_a_study_survives_signals_at_any_moment_and_is_then_extended(write_space
     assert not list(Path().rglob("*.partial"))
 
 
+def test_a_kill_by_rays_memory_monitor_is_taken_for_a_lack_of_memory(write_space):
+    write_space(base={"train.epochs": 1000, "train.patience": None})
+    with started(".", *SEARCH, 1, RAY_memory_usage_threshold="0.001") as driver:
+        assert driver.wait(PATIENCE) == 1, driver.output()
+    assert driver.output().count("will run again: Ray ended it, since its machine was running out of memory") == 2
+    assert Study("space").base.outcome.values_at_fault
+
+
 def test_help_loads_no_heavy_library():
     for module in ("tune.search", "tune.retrain", "tune.results", "cls_core.train", "cls_core.predict"):
         done = subprocess.run(

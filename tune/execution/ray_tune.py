@@ -24,7 +24,7 @@ from ray.tune.search import Searcher
 
 from cls_core.config.own_metric import find_function, is_own
 from cls_core.runtime.cli import interruption
-from cls_core.runtime.errors import WorkFailed, first_line
+from cls_core.runtime.errors import WorkFailed
 from cls_core.runtime.patching import environment
 from tune.execution.cluster import hub_variables, live_nodes
 from tune.execution.coordinator import Coordinator
@@ -78,13 +78,9 @@ class _Scheduler(_Unsaved, FIFOScheduler):
         return self.STOP
 
     def on_trial_error(self, tune_controller: Any, trial: Trial) -> None:
-        error: BaseException = RuntimeError("no reason is known")
-        with suppress(Exception):  # Tune's own file, which it does not write for every kind of death
-            error = cloudpickle.loads(Path(str(trial.pickled_error_file)).read_bytes())
         if self.watch.stop is None:
             with self.watch.deferring_errors():
-                killed_for_memory = isinstance(error, ray.exceptions.OutOfMemoryError)
-                self.coordinator.on_death(trial.trial_id, _cause(error), killed_for_memory)
+                self.coordinator.on_death(trial.trial_id, *_death(trial))
 
     def choose_trial_to_run(self, tune_controller: Any) -> Trial | None:
         # The newest, or a request that a lost node can no longer meet would starve the others.
@@ -92,10 +88,19 @@ class _Scheduler(_Unsaved, FIFOScheduler):
         return next(pending, None)
 
 
-def _cause(error: BaseException) -> str:
-    """For an error raised while the worker started, such as a missing package, the last line says most."""
-    lines = str(error).strip().splitlines()
-    return lines[-1] if lines and "Error: " in lines[-1] else first_line(error)
+def _death(trial: Trial) -> tuple[str, bool]:
+    """Its cause, and whether that was a lack of memory.
+
+    Tune keeps only the text of a kill by Ray's memory monitor, and not the error itself.
+    """
+    text = "no reason is known"
+    with suppress(OSError):
+        text = Path(str(trial.error_file)).read_text(errors="replace").partition("\n")[2].strip() or text
+    if "running low on memory" in text:
+        return "Ray ended it, since its machine was running out of memory", True
+    # For an error raised while the worker started, such as a missing package, the last line says most.
+    lines = text.splitlines()
+    return lines[-1] if "Error: " in lines[-1] else lines[0], False
 
 
 class _Watch(_Unsaved, tune.Callback):

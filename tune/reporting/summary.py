@@ -32,8 +32,9 @@ def _ending(study: Study, conclusion: Conclusion) -> list[str]:
 def summary(study: Study, most: int | None = None) -> str:
     conclusion, states = study.conclusion(), Counter(trial.state for trial in study.finished())
     counts = ", ".join(f"{states[state]} {state}" for state in State if state in states)
-    table = format_table(*leaderboard(study, most, study.winner(), conclusion is not None))
-    sections = [f"Study {study.name}: {counts or 'no trial has finished'}\n{table}"]
+    titles, rows = leaderboard(study, most, study.winner(), conclusion is not None)
+    table = f"\n{format_table(titles, rows)}" if rows else ""
+    sections = [f"Study {study.name}: {counts or 'no trial has finished'}{table}"]
     if failed := [
         run for run in study.runs.values() if run.state is State.FAILED and study.traceback_path(run).exists()
     ]:

@@ -8,7 +8,7 @@ import tempfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
@@ -90,6 +90,15 @@ def check_zip_size(entry: Entry) -> None:
         _check_size(sum(member.file_size for member in archive.infolist()), unpack_limit(entry.path), entry)
 
 
+@contextmanager
+def _named_in_errors(entry: Entry) -> Iterator[Entry]:
+    """An error must not point into a temporary folder that is gone by then."""
+    try:
+        yield entry
+    except InputError as error:
+        raise InputError(*(problem.replace(str(entry.path), entry.source) for problem in error.args)) from None
+
+
 def unpacked(entry: Entry, cleanup: ExitStack) -> Entry:
     """The entry itself, or what it holds: its one file, or else a folder. That lasts until `cleanup` closes."""
     if entry.path.suffix.lower() not in PACKED_SUFFIXES or not entry.path.is_file():
@@ -121,4 +130,4 @@ def unpacked(entry: Entry, cleanup: ExitStack) -> Entry:
     found = Entry(folder, entry.source)
     while found.path.is_dir() and len(children := found.children()) == 1:
         found = children[0]
-    return Entry(found.path, entry.source) if found.path.is_file() else found
+    return cleanup.enter_context(_named_in_errors(Entry(found.path, entry.source) if found.path.is_file() else found))
