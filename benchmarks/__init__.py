@@ -1,1 +1,1 @@
-"""Measures clstune against transformers. See docs/benchmarks.md."""
+"""Measures clstune against its peers. See docs/benchmarks.md."""

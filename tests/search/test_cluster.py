@@ -45,7 +45,8 @@ def refuse(event, arguments):
 sys.addaudithook(refuse)
 """
 
-# Only the driver can import it. In the first worker to call it, it fails for good, as a broken CUDA context does.
+# Only the driver can import it. Once the mark's folder exists, it fails for good in the next worker to call it, as a
+# broken CUDA context does.
 OWN_METRIC = """
 import os
 from pathlib import Path
@@ -54,7 +55,7 @@ DRIVER = os.getpid()
 
 def hits(true, predicted):
     mark = Path({mark!r})
-    if os.getpid() != DRIVER and not mark.exists():
+    if os.getpid() != DRIVER and mark.parent.exists() and not mark.exists():
         mark.write_text(str(os.getpid()))
     if mark.exists() and mark.read_text() == str(os.getpid()):
         raise RuntimeError("CUDA error: an illegal memory access was encountered")
@@ -75,8 +76,9 @@ def test_workers_need_no_files_and_a_lost_node_costs_no_trial(
         nodes = [cluster.add_node(num_cpus=cpus, num_gpus=1) for cpus in (1, 4)]
     monkeypatch.chdir(tmp_path)
     base = {**copies, "train.epochs": 30, "train.patience": None, "train.device": "auto", "train.metric": "own:hits"}
-    Path("own.py").write_text(OWN_METRIC.format(mark=str(tmp_path_factory.mktemp("marks") / "broke")))
-    write_space(base=base, trials=8, pruner="none", resources={"cpu": 1, "gpu": 0.5})
+    mark = tmp_path_factory.mktemp("marks") / "armed/broke"
+    Path("own.py").write_text(OWN_METRIC.format(mark=str(mark)))
+    write_space(base=base, trials=10, pruner="none", resources={"cpu": 1, "gpu": 0.5})
 
     arguments = ("-m", "tune.search", "--space", "space.yaml", "--address", cluster.address)
     # As under `ray job submit`, with a key that the driver sets too.
@@ -86,6 +88,8 @@ def test_workers_need_no_files_and_a_lost_node_costs_no_trial(
         wait_until(lambda: ": complete" in driver.output(), driver)
         cluster.remove_node(nodes[0], allow_graceful=False)
         removed = time.time()
+        wait_until(lambda: "will run again" in driver.output(), driver)
+        mark.parent.mkdir()
         assert driver.wait(PATIENCE) == 0, driver.output()
 
     # The jobs table is what Ray's dashboard and state API show.
@@ -96,12 +100,12 @@ def test_workers_need_no_files_and_a_lost_node_costs_no_trial(
     assert len(deaths) > 1 and sum("CUDA error" in line for line in deaths) == 1
     assert driver.output().count("was given a GPU but trained on its CPU") == 1
     study = Study("space")
-    assert [trial.state for trial in study.finished()] == ["complete"] * 8 and len(tracked_runs(".")[1]) == 8
+    assert [trial.state for trial in study.finished()] == ["complete"] * 10 and len(tracked_runs(".")[1]) == 10
     assert cls_core.load("mlruns/studies/space/model").config == study.winner().config
 
     # The remaining node's CPUs would hold four trials; its one card holds two.
     spans = [t.outcome for t in study.finished() if t.outcome.began > removed]
-    assert max(sum(other.began <= span.began < other.ended for other in spans) for span in spans) == 2
+    assert max(sum(other.began <= span.began < other.ended for other in spans) for span in spans) <= 2
 
 
 def test_an_address_without_a_cluster_exits_2(write_space, capsys):

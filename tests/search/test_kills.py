@@ -5,9 +5,12 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import pytest
 
 import cls_core
+from cls_core.runtime.cli import Terminated
 from tests.search.processes import PATIENCE, started, tracked_runs, wait_until
+from tune.execution import cluster
 from tune.study.record import Study
 
 SEARCH = ("-m", "tune.search", "--space", "space.yaml", "--trials")
@@ -55,6 +58,19 @@ def test_a_study_survives_signals_at_any_moment_and_is_then_extended(write_space
     assert all(run.data.tags["state"] == "complete" for run in children)
     assert cls_core.load(STUDY / "model").config == best.config
     assert not list(Path().rglob("*.partial"))
+
+
+@pytest.mark.parametrize(("raised", "expected"), [(SystemExit, Terminated), (KeyboardInterrupt, KeyboardInterrupt)])
+def test_a_signal_that_python_drops_while_ray_starts_still_stops_the_search(raised, expected, monkeypatch):
+    class Hook:
+        """As in a fork's hook, what a finaliser raises reaches no caller."""
+
+        def __del__(self):
+            raise raised
+
+    monkeypatch.setattr(cluster, "_start", Hook)
+    with pytest.raises(expected), cluster.ray_session(None):
+        pass
 
 
 def test_a_kill_by_rays_memory_monitor_is_taken_for_a_lack_of_memory(write_space):

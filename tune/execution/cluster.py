@@ -12,6 +12,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from typing import Any
 
 import cls_core
 from cls_core.runtime.cli import Terminated
@@ -63,10 +64,24 @@ def offline_ray(loopback: bool) -> Iterator[None]:
 
 @contextmanager
 def _keeping_sigterm() -> Iterator[None]:
-    """`ray.init` installs handlers of its own, which exit without a word."""
-    handler = signal.getsignal(signal.SIGTERM)
+    """`ray.init` installs handlers of its own, which exit without a word.
+
+    It also forks, and Python drops what a signal raises inside a fork's hooks, so that is raised again.
+    """
+    handler, report = signal.getsignal(signal.SIGTERM), sys.unraisablehook
+    dropped: list[BaseException] = []
+
+    def keep_signals(unraisable: Any) -> None:
+        if isinstance(unraisable.exc_value, SystemExit | KeyboardInterrupt):
+            dropped.append(unraisable.exc_value)
+        else:
+            report(unraisable)
+
     try:
-        yield
+        with attribute(sys, "unraisablehook", keep_signals):
+            yield
+        if dropped:
+            raise dropped[0]
     except SystemExit:
         raise Terminated from None
     finally:

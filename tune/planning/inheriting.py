@@ -5,7 +5,7 @@ from typing import Any
 
 from cls_core.config.schema import DATA_PATH_KEYS
 from cls_core.runtime.errors import InputError
-from tune.planning.space_parsing import SCREENED, dotted_entries
+from tune.planning.space_parsing import dotted_entries
 from tune.study.record import Study
 from tune.study.runs import Kind, State
 
@@ -23,8 +23,4 @@ def inherited(earlier: Study, space: Mapping[str, Any], settings: Mapping[str, A
     entries = dotted_entries(space, base)
     good = [trial for trial in earlier.ranked(Kind.TRIAL) if trial is not winner][:_GOOD_TRIALS]
     starts = [{key: value for key, value in trial.config.flat().items() if key in entries} for trial in good]
-    changes: dict[str, Any] = {"start": [*starts, *settings.get("start", [])]}
-    if entries.get("model.name") == SCREENED and settings.get("screen") is not False:
-        # The other encoders have lost once already.
-        changes["screen"] = list(dict.fromkeys(run.config.flat()["model.name"] for run in [winner, *good]))
-    return {"base": base, "space": space, "search": {**settings, **changes}}
+    return {"base": base, "space": space, "search": {**settings, "start": [*starts, *settings.get("start", [])]}}

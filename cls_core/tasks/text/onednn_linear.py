@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 @cache
 def suits_this_processor() -> bool:
-    name = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+    name = torch.cpu.get_capabilities().get("cpu_name", "") if hasattr(torch.cpu, "get_capabilities") else ""
     return "AMD" in name and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
