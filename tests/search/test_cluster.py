@@ -105,7 +105,7 @@ def test_workers_need_no_files_and_a_lost_node_costs_no_trial(
 
     # The remaining node's CPUs would hold four trials; its one card holds two.
     spans = [t.outcome for t in study.finished() if t.outcome.began > removed]
-    assert max(sum(other.began <= span.began < other.ended for other in spans) for span in spans) <= 2
+    assert max(sum(other.began <= span.began < other.ended for other in spans) for span in spans) == 2
 
 
 def test_an_address_without_a_cluster_exits_2(write_space, capsys):

@@ -138,7 +138,8 @@ class Coordinator:
                 for listener in self.listeners:
                     listener.on_progress(attempt)
                 return True
-            report = replace(report, outcome=replace(outcome, state=State.PRUNED, reason=_TOO_SLOW * is_slow))
+            reason = _TOO_SLOW if is_slow else ""
+            report = replace(report, outcome=replace(outcome, state=State.PRUNED, reason=reason))
         self._finish(ticket, report)
         return False
 
