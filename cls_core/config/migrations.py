@@ -35,6 +35,7 @@ def _config_1_to_2(settings: Settings) -> Settings:
         added.update({"model.revisions": {}, "model.prefix": "", "model.head": "linear", "train.freeze": 0})
     else:
         added.update({"model.feature_dropout": 0.0, "model.smoothing": 0.0, "train.self_training": 0.0})
+        added.update({"model.encoder": "bert", "model.reach": 64, "train.keep_class_shares": False})
     return {**added, **settings}
 
 

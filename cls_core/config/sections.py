@@ -47,6 +47,7 @@ _TEST_STAYS_OUT = NotSearchable("test data must not influence the search")
 _HARDWARE = NotSearchable("search.resources decides it")
 _ATTACKED = When("adversarial.method", ("fgm", "pgd"))
 _PGD = When("adversarial.method", ("pgd",))
+_BERT_LAYERS = When("model.encoder", ("average",), holds=False)
 _CHUNKED = When("data.truncation", ("chunks",))
 _STEPPED = When("train.freeze", ("all",), holds=False)
 
@@ -128,9 +129,9 @@ class TextData(Data):
 class GraphData(Data):
     """How a node becomes a sequence."""
 
-    neighbours: Annotated[int, Field(ge=1, le=128), Role.SHAPE] = 7
+    neighbours: Annotated[int, Field(ge=1, le=128), Role.SHAPE, _BERT_LAYERS] = 7
     """How many of its most intimate nodes join a node's sequence (k)."""
-    wl_rounds: Annotated[int, Field(ge=0, le=16)] = 1
+    wl_rounds: Annotated[int, Field(ge=0, le=16), _BERT_LAYERS] = 1
     """Weisfeiler-Lehman rounds behind the role embedding. 1 tells nodes apart by degree; 0 not at all."""
 
 
@@ -194,25 +195,29 @@ class TextModel(Section):
 class GraphModel(Section):
     """Graph-BERT's sizes and regularisers."""
 
+    encoder: Annotated[Literal["bert", "average"], Role.SHAPE] = "bert"
+    """`average` puts a mean of the most intimate nodes in place of the BERT layers, which suits few labels."""
+    reach: Annotated[int, Field(ge=1, le=128), Role.SHAPE, When("model.encoder", ("average",))] = 64
+    """How many of its most intimate nodes a node is averaged with."""
     head_init: Literal["probe", "random"] = "random"
     """`probe` fits the head on the untrained encoder's features first."""
     hidden_size: Annotated[Count, Role.SHAPE] = 32
     """Width of the token states."""
-    feed_forward_size: Annotated[Count, Role.SHAPE] = 32
+    feed_forward_size: Annotated[Count, Role.SHAPE, _BERT_LAYERS] = 32
     """Width of each layer's feed-forward block."""
-    layers: Annotated[Count, Role.SHAPE] = 2
+    layers: Annotated[Count, Role.SHAPE, _BERT_LAYERS] = 2
     """Number of BERT layers."""
-    heads: Annotated[Count, Role.SHAPE] = 2
+    heads: Annotated[Count, Role.SHAPE, _BERT_LAYERS] = 2
     """Attention heads; must divide `hidden_size`."""
     dropout: DropRate = 0.5
-    """Dropout on the embeddings and inside the layers."""
-    attention_dropout: DropRate = 0.3
+    """Dropout on the embeddings and inside the layers, or on the average."""
+    attention_dropout: Annotated[DropRate, _BERT_LAYERS] = 0.3
     """Dropout on the attention weights."""
     feature_dropout: DropRate = 0.0
     """Dropout on the nodes' features."""
     smoothing: DropRate = 0.0
     """How far a node's prediction follows its neighbours': the share that is passed on at each of ten hops."""
-    residual: Annotated[Literal["none", "raw", "graph_raw"], Role.SHAPE] = "graph_raw"
+    residual: Annotated[Literal["none", "raw", "graph_raw"], Role.SHAPE, _BERT_LAYERS] = "graph_raw"
     """Adds maps of the node's features (`raw`), or of its neighbourhood's, to each layer and the logits."""
 
 
@@ -297,6 +302,8 @@ class GraphTrain(Train):
 
     self_training: NonNegative = 0.0
     """Weight of a term that holds the nodes outside train, under dropout, to their own sharpened predictions."""
+    keep_class_shares: Annotated[bool, When("train.self_training", (0,), holds=False)] = False
+    """Shift those predictions until each class is as common as in train. Right where train is a random sample."""
 
 
 class Adversarial(Section):

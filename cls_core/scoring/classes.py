@@ -89,6 +89,9 @@ class Classes(Problem):
         weights[[self.positions[label_key(name)] for name in asked]] = list(asked.values())
         return weights
 
+    def logit_gap(self, found: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+        return np.log(wanted.clip(1e-6) / found.clip(1e-6))
+
     def output_scale(self, calibration: Calibration) -> tuple[float, float]:
         return 1 / calibration.temperature, 0.0
 

@@ -99,6 +99,9 @@ class MultiLabel(Classes):
         shared, sizes = dense @ dense.T, dense.sum(dim=1)
         return shared / (sizes[:, None] + sizes - shared).clamp(min=1)
 
+    def logit_gap(self, found: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+        return super().logit_gap(found, wanted) - super().logit_gap(1 - found, 1 - wanted)
+
     def ideal_logits(self, dense: Tensor) -> Tensor:
         return _IDEAL_ABSENT + (_IDEAL_PRESENT - _IDEAL_ABSENT) * dense
 

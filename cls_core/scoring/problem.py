@@ -171,6 +171,10 @@ class Problem(ABC):
         """Another model's scores in the form of `dense`."""
         return scores.astype(np.float32)
 
+    def logit_gap(self, found: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+        """About what must be added to the logits for their mean soft target to go from one to the other."""
+        return wanted - found
+
     @abstractmethod
     def losses(self, logits: Tensor, dense: Tensor, class_weights: Tensor | None = None) -> Tensor:
         """One loss for each row."""
@@ -212,6 +216,11 @@ class Problem(ABC):
     @abstractmethod
     def output_scale(self, calibration: Calibration) -> tuple[float, float]:
         """The factor and the shift that turn logits into calibrated logits, or into a regression's values."""
+
+    @property
+    def score_unit(self) -> float:
+        """1 for probabilities, and the standard deviation of a regression's targets."""
+        return self.output_scale(UNCALIBRATED)[0]
 
     @abstractmethod
     def evidence(self, scores: np.ndarray) -> np.ndarray:

@@ -99,6 +99,16 @@ class Network(nn.Module, ABC):
 
 
 @dataclass(frozen=True)
+class Unlabelled:
+    """Inputs for self-training, whose labels are not to be used."""
+
+    inputs: Inputs
+    weight: float
+    # Whether their classes are taken to be as common as those of the training rows.
+    has_train_shares: bool
+
+
+@dataclass(frozen=True)
 class Setup:
     """A new network, with the data encoded for it."""
 
@@ -113,8 +123,7 @@ class Setup:
     states_key: str | None = None
     # Whether the head should first be fitted on frozen features.
     wants_probe: bool = False
-    # Inputs for self-training, whose labels are not to be used, with the weight of that term.
-    unlabelled: tuple[Inputs, float] | None = None
+    unlabelled: Unlabelled | None = None
 
 
 @dataclass(frozen=True)

@@ -89,8 +89,8 @@ class Trainer:
         self.rows, self.data_rows = np.concatenate([rows, self.setup.added_rows]), len(rows)
         self.loss = Loss(self.problem, self.setup.rows.take(self.rows), settings, runtime.device, terms)
         self._fitter = HeadFitter(self.setup, self.rows, self.loss, runtime, None if takes_steps else cache)
-        unlabelled = self.setup.unlabelled
-        self._self_training = SelfTraining(self.network, *unlabelled, self.problem, runtime) if unlabelled else None
+        unlabelled, targets = self.setup.unlabelled, self.setup.rows.targets[rows]
+        self._self_training = unlabelled and SelfTraining(self.network, unlabelled, targets, self.problem, runtime)
 
         self.batch_size = settings.batch_size or len(self.rows)
         self.step_size = self.batch_size * settings.grad_accum

@@ -12,11 +12,15 @@ from scipy.sparse.csgraph import shortest_path
 import cls_core
 from cls_core.config.files import load_config
 from cls_core.runtime.errors import InputError
+from cls_core.scoring.multi_label import MultiLabel
+from cls_core.scoring.regression import Regression
+from cls_core.scoring.single_label import SingleLabel
 from cls_core.tasks.catalogue import prepare_dataset, read_dataset, task_for
 from cls_core.tasks.graph import nodes
 from cls_core.tasks.graph.structure import MAX_HOPS, find_contexts, find_roles
 from cls_core.train import train
 from cls_core.training.loop import Trainer
+from cls_core.training.self_training import sharpened
 from tests.tiny import finish, make_trainer
 
 SIZE = 30
@@ -89,7 +93,7 @@ def test_logits_follow_the_definition_and_ignore_padding(graph_run, residual):
     for node, found in zip((0, padded), logits, strict=True):
         members = [node, *contexts.nodes[node][contexts.nodes[node] >= 0].tolist()]
         states = features[members] @ network.projection.weight + network.projection.bias
-        states = states + network.role_embedding.weight[examples._roles[members]]
+        states = states + network.role_embedding.weight[network.role_numbers(graph)[members]]
         states = states + network.hop_embedding.weight[[0, *contexts.hops[node].tolist()][: len(members)]]
         states = network.norm(states + network.rank_embedding.weight[: len(members)])[None]
         for layer in network.layers:
@@ -154,10 +158,41 @@ def test_smoothing_is_personalised_pagerank_of_the_plain_logits(graph_run):
 
 
 def test_self_training_reads_no_label_outside_train(graph_run):
-    weights = []
+    weights, settings = [], {"train.self_training": 1, "train.keep_class_shares": True, "model.smoothing": 0.5}
     for shift in (0, 1):
-        config = load_config(None, {**graph_run, "train.self_training": 1, "model.smoothing": 0.5})
+        config = load_config(None, {**graph_run, **settings})
         dataset = read_dataset(config)
         dev, test = (replace(split, targets=(split.targets + shift) % 4) for split in (dataset.dev, dataset.test))
         weights.append(finish(Trainer(config, replace(dataset, dev=dev, test=test))).network.head.weight)
     assert weights[0].equal(weights[1])
+
+
+def test_an_average_follows_its_definition_in_any_unit_of_the_features(graph_run):
+    config = load_config(None, {**graph_run, "model.encoder": "average", "model.reach": 5})
+    dataset = read_dataset(config)
+    graph, rows = dataset.train.inputs.graph, np.arange(len(dataset.train))
+    found = []
+    for unit in (1, 1000):
+        scaled = nodes.Graph(graph.ids, graph.features * unit, graph.adjacency)
+        train_nodes, dev_nodes = (nodes.Nodes(scaled, split.inputs.indices) for split in (dataset.train, dataset.dev))
+        splits = {"train": replace(dataset.train, inputs=train_nodes), "dev": replace(dataset.dev, inputs=dev_nodes)}
+        trainer = finish(Trainer(config, replace(dataset, **splits)))
+        found.append(trainer.logits(rows))
+    np.testing.assert_allclose(*found, atol=1e-4)
+
+    network, contexts, features = trainer.network, graph.contexts(5), graph.features.toarray()
+    features *= 4 / np.sqrt(np.square(features).sum(axis=1).mean())
+    for node, logits in zip(dataset.train.inputs.indices, found[1], strict=True):
+        mean = np.average(features[[node, *contexts.nodes[node]]], axis=0, weights=[0.22, *contexts.scores[node]])
+        hidden = torch.tensor(mean).float() @ network.projection.weight + network.projection.bias
+        np.testing.assert_allclose(logits, network.head(hidden.relu()).detach(), atol=1e-4)
+
+
+@pytest.mark.parametrize("problem", [SingleLabel(list("abc")), MultiLabel(list("abc")), Regression(mean=5, scale=2)])
+@given(st.integers(0, 1000))
+def test_shifted_targets_come_near_the_shares_of_train(problem, seed):
+    random = np.random.default_rng(seed)
+    logits = random.normal(size=(300, problem.outputs)) / 2 + [1, 0, -1][: problem.outputs]
+    shares = random.dirichlet([20, 20, 20])[: problem.outputs]
+    free, shifted = (abs(sharpened(logits, problem, mean).mean(axis=0) - shares).max() for mean in (None, shares))
+    assert shifted < free / 3

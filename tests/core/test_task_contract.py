@@ -14,13 +14,15 @@ from cls_core.training.loop import Trainer
 from tests.tiny import finish, make_trainer, write_texts
 
 
-@pytest.fixture(params=["single_label", "pair", "multi_label", "regression", "chunks", "frozen_layer", "graph"])
+@pytest.fixture(params=["single_label", "pair", "multi_label", "regression", "chunks", "frozen", "graph", "average"])
 def run(request, text_run, graph_run, texts):
     if request.param == "graph":
         return graph_run
+    if request.param == "average":
+        return {**graph_run, "model.encoder": "average", "train.self_training": 0.1, "train.keep_class_shares": True}
     if request.param == "chunks":
         return {**text_run, "data.truncation": "chunks", "data.max_len": 8, "model.chunk_pooling": "attention"}
-    if request.param == "frozen_layer":
+    if request.param == "frozen":
         return {**text_run, "train.freeze": 1, "train.contrastive": 0.5, "data.label_names": True}
     return {**text_run, "data.path": str(texts(request.param))}
 
@@ -157,7 +159,10 @@ CHANGES = {
         "model.residual": "raw",
         "model.feature_dropout": 0.5,
         "model.smoothing": 0.5,
+        "model.encoder": "average",
+        "model.reach": (2, {"model.encoder": "average"}),
         "train.self_training": 1.0,
+        "train.keep_class_shares": (True, {"train.self_training": 1.0}),
     },
 }
 

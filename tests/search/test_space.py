@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cls_core.config.files import parse_config
 from cls_core.config.sections import Train
 from cls_core.runtime.errors import InputError, Problems
 from tests.tiny import command
@@ -12,6 +13,7 @@ from tune.planning.checks import make_plan
 from tune.planning.request import SHIPPED_SPACES, Request
 from tune.planning.resources import GPU_NODE_TO_COME, Node, choose_placement
 from tune.planning.search_file import read_search_file
+from tune.planning.space_parsing import parse_space
 from tune.study.settings import SearchSettings
 
 ATTACKS = {
@@ -106,3 +108,9 @@ def test_a_gpu_request_on_a_cpu_machine_is_refused_unless_it_may_wait(write_spac
 def test_a_search_that_waits_asks_for_gpus_that_are_scaled_to_zero(waits, gpu):
     nodes = [Node("head", 4, 0), GPU_NODE_TO_COME]
     assert choose_placement(SearchSettings(wait_for_resources=waits), Train(), nodes).gpu == gpu
+
+
+def test_a_graph_space_without_the_encoder_key_has_no_condition_on_it():
+    # A stored study would refuse to go on with one.
+    space = parse_space({"model.layers": [1, 2]}, parse_config({"task": "graph"}), [], "space", Path())
+    assert not space.dimensions[0].when

@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 import cls_core
+from benchmarks.generated_graph import write_graph
 from cls_core.runtime.errors import InputError
 from cls_core.tasks.catalogue import read_dataset
 from cls_core.train import train
@@ -156,6 +157,15 @@ def test_finalists_differ_in_their_encoder_and_lose_a_dev_sets_luck(write_space,
         assert luck and stage.contest().outcomes(trial.name, 0).credits.mean() == pytest.approx(
             trial.smooth - 0.6 * luck
         )
+
+
+def test_a_graph_study_finds_a_gain_over_base_on_test(graph_run, without_ray):
+    write_graph(Path("graph"), 800)
+    space = {"model.encoder": ["bert", "average"], "train.epochs": [1, 40]}
+    base, settings = {**graph_run, "data.path": "graph", "train.epochs": 1}, {"confirm": False, "pruner": "none"}
+    result = search({"base": base, "space": space, "search": settings})
+    assert "On test" in result.verdict and "a real gain" in result.verdict
+    assert result.test == cls_core.load(result.model_dir).evaluate("graph").metrics
 
 
 def test_a_graph_study_logs_a_model_that_takes_nodes(graph_run, in_process):

@@ -13,7 +13,7 @@ def _base_differences(stored: Definition, asked: Definition) -> list[str]:
         return definition.folders.get(value, value) if isinstance(value, str) else value
 
     # Data and model folders count by their content, so they may move.
-    before = stored.base
+    before = {**stored.space.base.flat(), **stored.base}
     return [
         f"{key} was {before.get(key)!r}, now {value!r}" if before.get(key) != value else f"the files of {value} changed"
         for key, value in asked.base.items()

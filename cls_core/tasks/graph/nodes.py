@@ -13,6 +13,8 @@ from cls_core.runtime.files import digest
 from cls_core.tasks.graph.structure import Contexts, find_contexts, find_roles, normalised
 
 _SPREADING_HOPS = 10
+# About a node's intimacy with itself: the restart's 0.15, and what its neighbours send back.
+_OWN_INTIMACY = 0.22
 
 
 @dataclass(eq=False)
@@ -27,6 +29,7 @@ class Graph:
     feature_names: list[str] | None = None
     _contexts: Contexts | None = None
     _roles: dict[int, np.ndarray] = field(default_factory=dict)
+    _shares: tuple[int, sparse.csr_array] | None = None
 
     @cached_property
     def fingerprint(self) -> str:
@@ -62,6 +65,18 @@ class Graph:
             self._contexts = find_contexts(self.adjacency, k)
         found = self._contexts
         return Contexts(found.nodes[:, :k], found.scores[:, :k], found.hops[:, :k])
+
+    def shares(self, k: int) -> sparse.csr_array:
+        """Each row weighs a node and its k most intimate others by their intimacy, and sums to 1."""
+        if self._shares is None or self._shares[0] != k:
+            contexts, size = self.contexts(k), len(self.ids)
+            members = np.column_stack([np.arange(size, dtype=np.int32), contexts.nodes])
+            weights = np.column_stack([np.full(size, _OWN_INTIMACY, np.float32), contexts.scores])
+            weights /= weights.sum(axis=1, keepdims=True)
+            counts = weights > 0
+            starts = np.append(0, counts.sum(axis=1).cumsum())
+            self._shares = k, sparse.csr_array((weights[counts], members[counts], starts), shape=(size, size))
+        return self._shares[1]
 
 
 @dataclass(frozen=True)
