@@ -11,7 +11,7 @@ import cls_core
 from cls_core.config.sections import TextModel
 from cls_core.runtime.errors import InputError
 from cls_core.tasks.dropout import cheap_dropout
-from cls_core.tasks.text.backbone import layer_list
+from cls_core.tasks.text.backbone import OWN_ATTENTION, layer_list
 from cls_core.tasks.text.batching import pack
 from cls_core.tasks.text.encoding import Cutter, Tokens
 from cls_core.tasks.text.onednn_linear import OneDnnLinear
@@ -49,7 +49,7 @@ def logits_and_gradients(trainer):
 )
 def test_fast_path_has_the_plain_logits_and_gradients(text_run, encoder, texts, family, kind, changes):
     settings = {**text_run, **NO_DROPOUT, "model.name": encoder(family), "data.path": texts(kind), **changes}
-    if family == "mpnet":
+    if family in OWN_ATTENTION:
         settings.pop("model.heads", None)
     fast, plain = (make_trainer({**settings, "train.fast": fast}) for fast in (True, False))
     assert len(fast.setup.examples.batch(ROWS)["input_ids"]) < len(plain.setup.examples.batch(ROWS)["input_ids"])

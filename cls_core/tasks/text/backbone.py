@@ -23,8 +23,10 @@ from cls_core.runtime.errors import InputError, first_line, listing
 from cls_core.runtime.files import json_bytes, read_folder
 from cls_core.tasks.saved_model import is_model_folder, read_description, read_weights, weights_under
 
-# Families whose packed batches and changed head counts are tested against the stock forward pass.
-VERIFIED_FAMILIES = ("bert", "distilbert", "roberta", "xlm-roberta", "modernbert", "mpnet")
+# Families whose packed batches are tested against the stock forward pass. DeBERTa-v3 is of the family deberta-v2.
+VERIFIED_FAMILIES = ("bert", "distilbert", "roberta", "xlm-roberta", "modernbert", "mpnet", "deberta-v2")
+# These have an attention of their own, which cannot be replaced or be given another number of heads.
+OWN_ATTENTION = ("mpnet", "deberta-v2")
 _POSITIONS_AFTER_PADDING = ("roberta", "xlm-roberta", "camembert", "mpnet")
 
 ENCODER_FOLDER = "encoder"
@@ -104,7 +106,15 @@ class Backbone:
 
     @property
     def is_verified(self) -> bool:
-        return self.architecture.model_type in VERIFIED_FAMILIES and not getattr(self.architecture, "is_decoder", False)
+        shape = self.architecture
+        if shape.model_type == "deberta-v2":
+            # The convolution of its second version would mix the texts of a row.
+            return shape.relative_attention and not getattr(shape, "conv_kernel_size", 0)
+        return shape.model_type in VERIFIED_FAMILIES and not getattr(shape, "is_decoder", False)
+
+    @property
+    def _has_usual_attention(self) -> bool:
+        return self.is_verified and self.architecture.model_type not in OWN_ATTENTION
 
     @property
     def first_position(self) -> int:
@@ -171,8 +181,7 @@ class Backbone:
     def _check_heads(self, heads: int, pretrained: bool) -> None:
         if heads == self.architecture.num_attention_heads:
             return
-        # MPNet has pretrained weights for each head.
-        if pretrained and (not self.is_verified or self.architecture.model_type == "mpnet"):
+        if pretrained and not self._has_usual_attention:
             raise InputError(f"model.heads cannot be changed for {self.name}. Remove it.")
         size = self.architecture.hidden_size
         # Rotary positions turn pairs of values.
@@ -188,7 +197,7 @@ class Backbone:
         """The encoder, and the checkpoint's pooler if it has one. `empty` leaves the weights to be loaded."""
         architecture = self.configure(settings)
         # Always named, since a checkpoint's config could otherwise pick a kernel to download and run.
-        attention = "sdpa" if self.is_verified and architecture.model_type != "mpnet" else "eager"
+        attention = "sdpa" if self._has_usual_attention else "eager"
         options = {"dtype": torch.float32, "attn_implementation": attention, "trust_remote_code": False}
         pooler = None
         with _loading(self.name):

@@ -9,6 +9,8 @@ from torch.nn import functional
 from transformers import AttentionInterface
 
 from cls_core.tasks.dropout import cheap_dropout, use_cheap_dropout
+from cls_core.tasks.text.backbone import OWN_ATTENTION
+from cls_core.tasks.text.deberta import run_deberta_layers, use_near_attention
 from cls_core.tasks.text.onednn_linear import use_onednn_linear
 
 _ATTENTION_NAME = "clstune_packed"
@@ -41,9 +43,10 @@ def _to_autocast_dtype(_module: nn.Module, _inputs: Any, states: Tensor) -> Tens
 def use_fast_layers(encoder: Any) -> None:
     """After this the encoder's layers must be run through `run_layers`."""
     AttentionInterface.register(_ATTENTION_NAME, _attention)
-    # MPNet's attention is its own, and already adds the mask as it is given.
-    if encoder.config.model_type != "mpnet":
+    if encoder.config.model_type not in OWN_ATTENTION:
         encoder.config._attn_implementation = _ATTENTION_NAME
+    elif encoder.config.model_type == "deberta-v2":
+        use_near_attention(encoder)
     if not hasattr(encoder, "final_norm"):
         # Autocast would carry the residual in fp32 and cast it for every product. Where each layer ends in
         # a norm, rounding cannot build up, so it stays in the lower precision throughout.
@@ -80,6 +83,8 @@ def run_layers(
         mask = mask + encoder.encoder.compute_position_bias(states[:1]).to(mask.dtype)
         for layer in layers:
             yield (states := layer(states, mask)[0])
+    elif family == "deberta-v2":
+        yield from run_deberta_layers(encoder, layers, states, ~apart)
     else:
         for layer in layers:
             yield (states := layer(states, mask))
