@@ -1,10 +1,22 @@
 """The script that MLflow stores with a logged model and runs to load it. It needs only `cls_core`."""
 
+import os
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from typing import Any
 
 import pandas as pd
 from mlflow.models import set_model
 from mlflow.pyfunc.model import PythonModel
+
+
+@cache
+def _thread(_process: int) -> ThreadPoolExecutor:
+    """Torch keeps a team of threads for each thread that calls it, and several teams slow each other down.
+
+    It is one for each process, since a fork inherits no thread.
+    """
+    return ThreadPoolExecutor(1)
 
 
 class Classifier(PythonModel):
@@ -14,15 +26,17 @@ class Classifier(PythonModel):
         import cls_core
 
         # In fp32 an answer does not depend on the other rows of its request.
-        self.predictor = cls_core.load(context.artifacts["model"], precision="fp32")
+        loading = _thread(os.getpid()).submit(cls_core.load, context.artifacts["model"], precision="fp32")
+        self.predictor = loading.result()
         self.columns = context.model_config["columns"]
 
     def predict(self, context: Any, model_input: pd.DataFrame, params: dict[str, Any] | None = None) -> pd.DataFrame:
-        rows = model_input.to_dict("records")
+        names = model_input.columns.tolist()
+        rows = [dict(zip(names, cells, strict=True)) for cells in model_input.to_numpy(object)]
         inputs = [[row.get(name) for name in self.columns] for row in rows] if self.columns else rows
         # MLflow gives every parameter a value, and 0 stands for not asked.
         options: dict[str, Any] = {name: (params or {}).get(name) or None for name in ("top_k", "min_precision")}
-        predictions = self.predictor.predict(inputs, **options)
+        predictions = _thread(os.getpid()).submit(self.predictor.predict, inputs, **options).result()
         return pd.DataFrame(list(predictions), columns=None if predictions else ["label", "score"], dtype=object)
 
 
