@@ -1,7 +1,9 @@
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from cls_core.training.record import Evaluation, Goal
-from tune.stages.pruning import progress_curve, should_prune
+from tune.stages.pruning import may_be_judged, progress_curve, should_prune
 
 
 def history(scores, epochs, metric="accuracy", warm_epochs=0, loss=1.0):
@@ -59,3 +61,10 @@ def test_an_equal_score_needs_a_clearly_lower_loss():
 def test_a_slow_starter_that_is_catching_up_goes_on(pruner, scores, pruned):
     rivals = [progress_curve(history([0.8] * 5 + [0.85] * 5, 10), ACCURACY)] * 3
     assert should_prune(pruner, history(scores, 10), ACCURACY, rivals) == pruned
+
+
+@given(st.sampled_from(["halving", "median"]), st.integers(1, 60), st.integers(0, 30))
+def test_a_worker_reports_every_evaluation_that_a_pruner_may_act_on(pruner, epochs, warm_epochs):
+    histories = [history([0] * count, epochs, warm_epochs=warm_epochs) for count in range(1, epochs + 1)]
+    assert all(may_be_judged(so_far) for so_far in histories if should_prune(pruner, so_far, ACCURACY, RIVALS))
+    assert sum(map(may_be_judged, histories)) <= warm_epochs + 12

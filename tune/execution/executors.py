@@ -50,7 +50,7 @@ class OnRay:
 
 @dataclass
 class InProcess:
-    """For tests and debugging: a breakpoint in a trial works here. `at_once` jobs take turns, an evaluation each."""
+    """For tests and debugging: a breakpoint in a trial works here. `at_once` jobs take turns, a report each."""
 
     at_once: int = 1
     is_local = True

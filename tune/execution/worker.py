@@ -1,4 +1,4 @@
-"""Does one job, an evaluation at a time. It knows nothing of Ray."""
+"""Does one job, a report at a time. It knows nothing of Ray."""
 
 import os
 import platform
@@ -21,9 +21,12 @@ from cls_core.training.loop import Trainer
 from cls_core.training.memory import ShrinkingRun
 from cls_core.training.record import Variant
 from tune.execution.jobs import Job, Report
+from tune.stages.pruning import may_be_judged
 from tune.study.runs import WORST, Outcome, State
 
 CUT_REASON = "cut short by the time budget"
+# A report costs the driver as much as a small model's epoch, so quick evaluations share one.
+_SECONDS_BETWEEN_REPORTS = 2
 
 
 class _OutOfTime(Exception):
@@ -91,8 +94,12 @@ class Worker:
         if self._run is None:
             self.started = time.time()
             self._run = self._start()
-        self._run.advance(self._on_step)
-        trainer = self._run.trainer
+        report_at = time.monotonic() + _SECONDS_BETWEEN_REPORTS
+        while True:
+            self._run.advance(self._on_step)
+            trainer = self._run.trainer
+            if trainer.done or may_be_judged(trainer.history) or time.monotonic() >= report_at:
+                break
         self._began = self._began or trainer.ready_at
         facts = {
             "history": list(trainer.history),

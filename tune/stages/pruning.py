@@ -54,6 +54,12 @@ def _is_catching_up(history: Sequence[Evaluation], goal: Goal, rivals: Sequence[
     return slope > 0 and now + slope * (1 - history[-1].progress) / 2 > max(max(c.values())[0] for c in rivals)
 
 
+def may_be_judged(history: Sequence[Evaluation]) -> bool:
+    """False where no pruner stops a trial at its latest evaluation, whatever the scores."""
+    is_early = len(history) <= max(_FEWEST_EVALUATIONS.values()) or history[-2].in_warmup
+    return is_early or _tenth(history[-2]) < _tenth(history[-1])
+
+
 def should_prune(pruner: str, history: Sequence[Evaluation], goal: Goal, rivals: Iterable[Curve]) -> bool:
     """Asynchronous successive halving over the stored curves, so a restart forgets nothing.
 
