@@ -8,19 +8,19 @@ from typing import Any
 
 from benchmarks.peer import WARM_UP_STEPS
 from cls_core.config.files import load_config
-from cls_core.runtime.allocator import keep_freed_memory
+from cls_core.runtime.allocator import tune_memory
 
 
-def _trainer(data: str, settings: dict[str, Any]) -> Any:
+def make_trainer(data: str, settings: dict[str, Any]) -> Any:
     from cls_core.tasks.catalogue import read_dataset
     from cls_core.training.loop import Trainer
 
-    keep_freed_memory()  # as every command does
+    tune_memory()  # as every command does
     config = load_config(None, {"train.threads": 1, "train.patience": None, **settings}, data)
     return Trainer(config, read_dataset(config))
 
 
-def _take_steps(trainer: Any, steps: int) -> float:
+def take_steps(trainer: Any, steps: int) -> float:
     """Examples per second over training steps alone, batch building included."""
     import torch
 
@@ -36,9 +36,9 @@ def train(data: str, model: str, max_len: int, batch_size: int, steps: int, fp32
     """`whole` adds the probe, an evaluation and saving, which count towards peak memory but not speed."""
     settings = {"model.name": model, "data.max_len": max_len, "train.batch_size": batch_size}
     settings.update({"train.max_steps": WARM_UP_STEPS + steps, "model.head_init": "probe" if whole else "random"})
-    trainer = _trainer(data, {**settings, "train.precision": "fp32" if fp32 else "auto"})
-    _take_steps(trainer, WARM_UP_STEPS)
-    speed = _take_steps(trainer, steps)
+    trainer = make_trainer(data, {**settings, "train.precision": "fp32" if fp32 else "auto"})
+    take_steps(trainer, WARM_UP_STEPS)
+    speed = take_steps(trainer, steps)
     if whole:
         from cls_core.models.folder import model_files
 
@@ -50,8 +50,10 @@ def train(data: str, model: str, max_len: int, batch_size: int, steps: int, fp32
 def attacks(data: str, model: str, max_len: int, rounds: int = 10) -> dict[str, Any]:
     """The three take turns on the same batches, so a noisy machine slows them alike."""
     settings = {"model.name": model, "data.max_len": max_len, "train.max_steps": 1000}
-    trainers = {method: _trainer(data, {**settings, "adversarial.method": method}) for method in ("none", "fgm", "pgd")}
-    speeds = [{method: _take_steps(trainer, 3) for method, trainer in trainers.items()} for _ in range(rounds + 1)]
+    trainers = {
+        method: make_trainer(data, {**settings, "adversarial.method": method}) for method in ("none", "fgm", "pgd")
+    }
+    speeds = [{method: take_steps(trainer, 3) for method, trainer in trainers.items()} for _ in range(rounds + 1)]
     return {method: statistics.median(s["none"] / s[method] for s in speeds[1:]) for method in ("fgm", "pgd")}
 
 
@@ -60,14 +62,14 @@ def compiled(data: str, model: str, max_len: int, steps: int) -> dict[str, Any]:
     from cls_core.tasks.text.backbone import layer_list
 
     settings = {"model.name": model, "data.max_len": max_len, "train.max_steps": 1000}
-    plain, changed = _trainer(data, settings), _trainer(data, settings)
+    plain, changed = make_trainer(data, settings), make_trainer(data, settings)
     for layer in layer_list(changed.network.encoder):
         layer.compile(dynamic=True)
     started = time.perf_counter()
-    _take_steps(changed, WARM_UP_STEPS)
+    take_steps(changed, WARM_UP_STEPS)
     start_up = time.perf_counter() - started
-    _take_steps(plain, WARM_UP_STEPS)
-    gains = [_take_steps(changed, 2) / _take_steps(plain, 2) for _ in range(steps // 2)]
+    take_steps(plain, WARM_UP_STEPS)
+    gains = [take_steps(changed, 2) / take_steps(plain, 2) for _ in range(steps // 2)]
     return {"start_up_seconds": start_up, "speed_ratio": statistics.median(gains)}
 
 
@@ -75,13 +77,13 @@ def profile(data: str, model: str, max_len: int) -> dict[str, Any]:
     """Each operator's share of a training step."""
     import torch
 
-    trainer = _trainer(data, {"model.name": model, "data.max_len": max_len, "train.max_steps": 1000})
-    _take_steps(trainer, 25)
+    trainer = make_trainer(data, {"model.name": model, "data.max_len": max_len, "train.max_steps": 1000})
+    take_steps(trainer, 25)
     # The profiler's records grow the heap. Touched now, its new pages are not charged to whichever operator runs.
     spare = [torch.ones(2**22) for _ in range(50)]
     del spare
     with torch.profiler.profile() as profiler:
-        _take_steps(trainer, 25)
+        take_steps(trainer, 25)
     times = {event.key: event.self_cpu_time_total for event in profiler.key_averages()}
     largest = sorted(times, key=times.__getitem__, reverse=True)[:14]
     return {"shares": {name: times[name] / sum(times.values()) for name in largest}}
@@ -95,7 +97,7 @@ def predict(data: str, model: str, max_len: int) -> dict[str, Any]:
     from cls_core.runtime.files import write_folder
 
     settings = {"model.name": model, "data.max_len": max_len, "train.max_steps": 1, "model.head_init": "random"}
-    trainer = _trainer(data, settings)
+    trainer = make_trainer(data, settings)
     trainer.advance()
     write_folder(Path("model"), model_files(trainer, trainer.config))
     torch.set_num_threads(1)

@@ -1,14 +1,22 @@
-"""Tunes the C allocator. That affects the whole process, so only our own commands and workers do it."""
+"""Tunes how memory is managed. That affects the whole process, so only our own commands and workers do it."""
 
+import atexit
 import ctypes
+import gc
 import platform
 
 # The numbers by which `mallopt` knows its settings.
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+_OBJECTS_BETWEEN_COLLECTIONS = 500_000
 
 
-def keep_freed_memory() -> None:
-    """By default glibc hands large freed blocks back to the kernel, and every step faults them in again."""
+def tune_memory() -> None:
+    """Call it before torch is imported: a third of that import's time, and most of an exit's, is garbage collection.
+
+    And by default glibc hands large freed blocks back to the kernel, so that every step faults them in again.
+    """
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_MMAP_THRESHOLD, 32 * 2**20)

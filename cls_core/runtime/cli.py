@@ -12,7 +12,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import TYPE_CHECKING, NoReturn
 
-from cls_core.runtime.allocator import keep_freed_memory
+from cls_core.runtime.allocator import tune_memory
 from cls_core.runtime.errors import InputError, WorkFailed, printable
 
 if TYPE_CHECKING:
@@ -81,7 +81,7 @@ def run_command(parser: argparse.ArgumentParser, work: Callable[[argparse.Namesp
         sys.stdout.reconfigure(errors="backslashreplace")  # a label need not fit the terminal's encoding
     signal.signal(signal.SIGINT, interrupt)
     signal.signal(signal.SIGTERM, interrupt)
-    keep_freed_memory()
+    tune_memory()
     try:
         work(arguments)
         sys.stdout.flush()

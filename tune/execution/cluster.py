@@ -24,6 +24,8 @@ _CLUSTER_SWITCH = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 _CONNECT_SECONDS = 5
 _LONGEST_TEMPORARY_FOLDER = 32
 _PLAIN_HF_VARIABLE = re.compile(r"HF_ENDPOINT|HF_\w*(OFFLINE|TIMEOUT|VERBOSITY|(DISABLE|ENABLE)_\w+)")
+# Tune's trials need an environment of their own, so the workers that Ray starts ahead would never be used.
+_NO_SPARE_WORKERS = {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
 # These name places on the driver's disk.
 _LOCAL_HF_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "HF_TOKEN_PATH", "HF_XET_CACHE")
 
@@ -122,7 +124,8 @@ def _start() -> None:
     import ray
 
     gpus = int(this_machine()[0].gpus)
-    ray.init(address="local", num_gpus=gpus, include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
+    with environment(_NO_SPARE_WORKERS):
+        ray.init("local", num_gpus=gpus, include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
 
 
 def _join(address: str) -> None:

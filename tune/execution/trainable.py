@@ -1,4 +1,4 @@
-"""The Ray Trainable: a thin adapter around a worker. Each step is one evaluation."""
+"""The Ray Trainable: a thin adapter around a worker. Each step is one report."""
 
 import gc
 import os
@@ -12,11 +12,9 @@ from ray import tune
 
 from cls_core.config.schema import RunConfig
 from cls_core.data.dataset import Dataset
-from cls_core.runtime.allocator import keep_freed_memory
+from cls_core.runtime.allocator import tune_memory
 from cls_core.runtime.files import digest, write_folder
-from cls_core.training.frozen import Cache
 from tune.execution.jobs import Envelope
-from tune.execution.worker import Worker
 
 
 class TrainingTrial(tune.Trainable):
@@ -31,7 +29,10 @@ class TrainingTrial(tune.Trainable):
         secrets: Mapping[str, str],
     ) -> None:
         """Without the driver's `cache`, the worker keeps one of its own. The process is ours to change."""
-        keep_freed_memory()
+        tune_memory()
+        # Only now, since importing torch is faster after that.
+        from cls_core.training.frozen import Cache
+
         os.environ.update(secrets)
         self.datasets, self.folders = datasets, folders
         self.copies = tempfile.TemporaryDirectory(prefix="clstune-")
@@ -39,6 +40,8 @@ class TrainingTrial(tune.Trainable):
         self.reset_config(config)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
+        from tune.execution.worker import Worker
+
         self.worker = Worker(new_config["job"], self.datasets, self.cache, self._with_local_copies)
         return True
 
