@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.harness import ROOT, hardware, isolated, peer_python
-from cls_core.runtime.allocator import keep_freed_memory
+from cls_core.runtime.allocator import tune_memory
 
 _PEERS = {"setfit": "setfit", "autointent": "autointent[sentence-transformers]"}
 _SHORT_BUDGET = 30
@@ -25,7 +25,7 @@ Row = dict[str, tuple[float, float]]
 def default_search(data: str, overrides: dict[str, Any], keep: str | None) -> dict[str, Any]:
     from tune.search import search
 
-    keep_freed_memory()  # as the command does
+    tune_memory()  # as the command does
     if keep:
         Path(keep).mkdir(parents=True, exist_ok=True)
         os.chdir(keep)

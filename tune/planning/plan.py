@@ -26,7 +26,7 @@ _FOLDS, _MOST_ROWS_FOR_FOLDS = 5, 5000
 _SECONDS_PER_ROOT, _SECONDS_RANGE = 1.0, (120, 780)
 _SLOWDOWN_WITHOUT_BF16 = 2.5
 # Where trials see a sample, it allows this many trainings of base on all rows beside that.
-_BASE_TRAININGS_FOR_DELIVERY = 1.5
+_BASE_TRAININGS_FOR_DELIVERY = 1.25
 # A search that starts from an earlier one has less left to find.
 _SHARE_AFTER_A_STUDY = 0.5
 # Multiplications per second of one core with bf16, until runs have been timed.
