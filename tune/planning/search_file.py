@@ -101,7 +101,7 @@ def _content(request: Request, stored: Definition | None, earlier: Study | None)
         content["base"].update(data)
     elif stored and stored.started_from:
         # What it inherited stays, whatever has become of the earlier study.
-        kept = stored.settings.model_dump(mode="json", include={"start", "screen"})
+        kept = stored.settings.model_dump(mode="json", include={"start"})
         content.update(base=_as_written(stored)["base"], search={**_section(content, "search", path), **kept})
     elif earlier:
         # A name in the registry is not handed down, since others may deploy whatever appears under it.

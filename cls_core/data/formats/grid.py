@@ -19,7 +19,7 @@ def _filled(cells: Sequence[Any]) -> int:
 
 
 def _extent(cells: Sequence[Any]) -> int:
-    return max((index + 1 for index, cell in enumerate(cells) if not is_empty(cell)), default=0)
+    return next((end for end in range(len(cells), 0, -1) if not is_empty(cells[end - 1])), 0)
 
 
 def _is_header(cells: Sequence[Any], below: Sequence[Sequence[Any]], options: ReadOptions) -> bool:
@@ -30,11 +30,13 @@ def _is_header(cells: Sequence[Any], below: Sequence[Sequence[Any]], options: Re
     known = sum(column_key(name) in options.known_names for name in names.values())
     if known >= min(2, len(cells)):
         return True
+    if any(map(is_number, names.values())):
+        return False
     columns = [
         [str(row[index]).strip() for row in below if index < len(row) and not is_empty(row[index])] for index in names
     ]
     # A value that its column repeats is data, even if it is a word like `review`.
-    if any(is_number(name) or name in column for name, column in zip(names.values(), columns, strict=True)):
+    if any(name in column for name, column in zip(names.values(), columns, strict=True)):
         return False
     if known:
         return True
@@ -112,7 +114,7 @@ def _checked(table: Table, rows: Iterable[Row], header: Sequence[Any] | None) ->
 
 def table_from_grid(source: str, rows: Iterator[Row], options: ReadOptions, unit: str = "line") -> Table:
     first = list(islice(rows, SAMPLE_ROWS))
-    filled = [(number, cells) for number, cells in first if _filled(cells)]
+    filled = [(number, cells) for number, cells in first if _extent(cells)]
     if not filled:
         raise InputError(f"{source} is empty. Give a file with at least one row.")
     position = _header_position([cells for _, cells in filled], options)

@@ -85,9 +85,7 @@ class Exportable:
 
     def error(self, scores: np.ndarray, texts: Texts) -> float:
         """The largest difference to `predict`. A regression's counts in standard deviations of its targets."""
-        return float(
-            np.abs(scores - self.predictor.scores(texts)).max() / getattr(self.description.problem, "scale", 1)
-        )
+        return float(np.abs(scores - self.predictor.scores(texts)).max() / self.description.problem.score_unit)
 
 
 def _sample(lengths: list[int], columns: int) -> Texts:

@@ -141,7 +141,7 @@ def quantise(model: Exportable, out: Path, rows: tuple[Split, Problem, str]) -> 
         after = problem.decide(scores, calibration)
         was, now = (problem.measure(predicted, split.targets)[metric] for predicted in (before, after))
         change = float(np.mean(problem.mistakes(after, before) if problem.names else np.abs(after - before)))
-        drift = np.abs(scores - plain_scores).max(axis=1).mean() / getattr(problem, "scale", 1)
+        drift = np.abs(scores - plain_scores).max(axis=1).mean() / problem.score_unit
         loses = was - now > MOST_LOSS + 1e-9
         if not loses and max(drift, change if problem.names else 0) <= CLOSE_ENOUGH:
             break
