@@ -13,6 +13,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
+from benchmarks.random_deberta import VERSION_3
 from cls_core.config.files import load_config
 from cls_core.tasks.catalogue import prepare_dataset, read_dataset
 from cls_core.training.loop import Trainer
@@ -48,9 +49,8 @@ def write_encoder(folder, family="bert", depth=2):
     if family == "modernbert":
         sizes.update(local_attention=4, global_attn_every_n_layers=2, cls_token_id=0, sep_token_id=2)
     if family == "deberta-v2":
-        # As in DeBERTa-v3, with so few buckets that long texts reach the logarithmic ones.
-        sizes.update(relative_attention=True, position_buckets=24, share_att_key=True, pos_att_type=["p2c", "c2p"])
-        sizes.update(position_biased_input=False, norm_rel_ebd="layer_norm", type_vocab_size=0)
+        # So few buckets that long texts reach the logarithmic ones.
+        sizes.update(VERSION_3, position_buckets=24)
     if "roberta" in family:
         sizes.update(type_vocab_size=1)
     torch.manual_seed(0)

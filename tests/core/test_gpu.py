@@ -42,6 +42,8 @@ def test_a_gpu_model_learns_and_runs_on_the_cpu(text_run, texts, precision, meth
     assert on_cpu.metrics["loss"] == pytest.approx(trained.metrics["dev"]["loss"], abs=0.05)
 
 
-def test_a_graph_trains_on_a_gpu(graph_run):
-    history = train(overrides={**graph_run, "train.device": "cuda", "train.epochs": 20}).metrics["history"]
+@pytest.mark.parametrize("kind", ["bert", "average"])
+def test_a_graph_trains_on_a_gpu(graph_run, kind):
+    settings = {**graph_run, "model.encoder": kind, "train.device": "cuda", "train.epochs": 20}
+    history = train(overrides=settings).metrics["history"]
     assert history[-1]["train_loss"] < history[0]["train_loss"]

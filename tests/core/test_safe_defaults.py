@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -121,7 +122,9 @@ def test_running_out_of_memory_in_evaluation_leaves_the_training_batch(text_run,
 
     expected = train(overrides=text_run, out="roomy").metrics
     monkeypatch.setattr(inference, "to_device", limited)
+    monkeypatch.setattr(torch.cuda, "empty_cache", emptying := mock.Mock())
     assert train(overrides=text_run).metrics["dev"] == pytest.approx(expected["dev"], abs=1e-3)
+    assert emptying.called
 
 
 ALIASES = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]\n" for n in range(1, 7))

@@ -1,3 +1,4 @@
+from pathlib import Path
 from typing import get_args
 
 import numpy as np
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 from transformers import AutoModel, AutoTokenizer
 
 import cls_core
+from benchmarks.random_deberta import write_deberta
 from cls_core.config.sections import TextModel
 from cls_core.runtime.errors import InputError
 from cls_core.tasks.dropout import cheap_dropout
@@ -207,3 +209,14 @@ def test_onednn_linear_has_the_values_and_gradients_of_torchs_own(shape, bias):
     outputs = layer(inputs), torch.nn.functional.linear(inputs, layer.weight, layer.bias)
     ours, plain = (torch.autograd.grad(output.square().sum(), [inputs, *layer.parameters()]) for output in outputs)
     torch.testing.assert_close((outputs[0], *ours), (outputs[1], *plain), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("convolution", [0, 3])
+def test_deberta_trains_from_a_sentencepiece_file_and_is_packed_unless_it_convolves(text_run, texts, convolution):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 16}
+    lines = (texts() / "train.csv").read_text().splitlines()
+    write_deberta(Path("deberta"), lines, **sizes, vocab_size=200, conv_kernel_size=convolution)
+    trained = train(overrides={**text_run, "model.name": "./deberta"})
+    model = cls_core.load("model")
+    assert model.network.packed == (not convolution)
+    assert model.evaluate(texts() / "dev.csv").metrics == pytest.approx(trained.metrics["dev"], abs=1e-5)

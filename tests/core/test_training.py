@@ -2,6 +2,7 @@ import errno
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import huggingface_hub
 import numpy as np
@@ -103,9 +104,10 @@ def limit_memory(monkeypatch, most_rows):
 
 def test_out_of_memory_keeps_the_effective_batch_size(text_run, monkeypatch):
     limit_memory(monkeypatch, 5)
+    monkeypatch.setattr(torch.cuda, "empty_cache", emptying := mock.Mock())
     asked = train(overrides=text_run).config.train
     used = load_config("model/exact_config.yaml").train
-    assert (asked.batch_size, used.batch_size, used.grad_accum) == (16, 4, 4)
+    assert (asked.batch_size, used.batch_size, used.grad_accum) == (16, 4, 4) and emptying.call_count == 2
 
 
 def test_out_of_memory_at_one_example_fails_and_frees_the_folder(text_run, monkeypatch):

@@ -15,7 +15,7 @@ import pytest
 import cls_core
 from tests.search.processes import PATIENCE, free_port, started, tracked_runs, wait_until
 from tests.tiny import command
-from tune.execution.cluster import offline_ray
+from tune.execution.cluster import offline_ray, ray_session
 from tune.study.record import Study
 
 
@@ -111,3 +111,11 @@ def test_workers_need_no_files_and_a_lost_node_costs_no_trial(
 def test_an_address_without_a_cluster_exits_2(write_space, capsys):
     assert command("tune.search", "--space", write_space(), "--address", f"127.0.0.1:{free_port()}", "--dry-run") == 2
     assert "No Ray cluster answers" in capsys.readouterr().err and not Path("mlruns").exists()
+
+
+def test_our_ray_has_only_the_gpus_that_torch_can_use(monkeypatch):
+    """Left to count for itself, Ray takes Apple Silicon for a GPU."""
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
+    monkeypatch.setattr("ray.init", start := mock.Mock())
+    with ray_session(None):
+        assert start.call_args.kwargs["num_gpus"] == 0

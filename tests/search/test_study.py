@@ -4,7 +4,9 @@ import csv
 import errno
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
@@ -16,6 +18,7 @@ from cls_core.runtime import files
 from cls_core.runtime.errors import InputError, WorkFailed
 from cls_core.training.loop import Trainer
 from tests.tiny import command
+from tune import conclusion
 from tune.reporting.tables import latency_front
 from tune.retrain import retrain
 from tune.search import search
@@ -205,13 +208,21 @@ def test_retrain_on_several_seeds_and_with_dev_folded_in(write_space, capsys):
 
 def test_no_file_of_a_study_is_renamed_while_it_is_open(write_space, without_ray, monkeypatch):
     """Windows refuses that."""
-    renamed, replace = [], Path.replace
+    renamed, rename = [], Path.replace
 
     def checked(path, target):
         renamed.append(Path(target).name)
         assert str(path.resolve()) not in [file.path for file in psutil.Process().open_files()]
-        return replace(path, target)
+        return rename(path, target)
 
     monkeypatch.setattr(Path, "replace", checked)
     search(write_space(), trials=1)
     assert "study.db" in renamed
+
+
+@pytest.mark.parametrize(("asked", "used"), [("cpu", "cpu"), ("cuda", "auto")])
+def test_the_driver_scores_test_on_the_device_that_was_asked_for_if_it_has_it(write_space, monkeypatch, asked, used):
+    winner = search(write_space(), trials=1).winner
+    monkeypatch.setattr(conclusion, "available_devices", lambda: ["cpu"])
+    monkeypatch.setattr(conclusion, "Predictor", lambda _folder, device: device)
+    assert conclusion._predictor(mock.Mock(), replace(winner, point={"train.device": asked})) == used
