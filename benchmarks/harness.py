@@ -6,6 +6,7 @@ import os
 import platform
 import re
 import resource
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -16,6 +17,25 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 ROOT = Path(__file__).resolve().parent.parent
+# ONNX takes Optimum, which needs transformers 4. Without these pins, pip searches for many minutes.
+ONNX_PEER = ("sentence-transformers[onnx]==5.1.2", "transformers==4.57.*", "huggingface_hub<1", "optimum-onnx==0.1.0")
+
+
+def in_turns(rounds: int, *jobs: Callable[[], Any]) -> list[float]:
+    """Each job's median seconds."""
+
+    def seconds(job: Callable[[], Any]) -> float:
+        began = time.perf_counter()
+        job()
+        return time.perf_counter() - began
+
+    return list(map(statistics.median, zip(*([seconds(job) for job in jobs] for _ in range(rounds)), strict=True)))
+
+
+def python(*arguments: Any, interpreter: str | Path = sys.executable) -> Callable[[], Any]:
+    """A job that runs `python ARGUMENTS` here."""
+    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
+    return lambda: subprocess.run([interpreter, *arguments], env=environment, capture_output=True, check=True)
 
 
 def isolated(function: Callable[..., dict[str, Any]], **arguments: Any) -> dict[str, Any]:

@@ -4,25 +4,21 @@ import argparse
 import json
 import math
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
 import cls_core
-from benchmarks.harness import ROOT, Figure, peer_python, report
+from benchmarks.harness import ONNX_PEER, ROOT, Figure, in_turns, peer_python, python, report
 from tests.search.processes import answers, fetch, free_port, started, wait_until
 
-# That back end needs Optimum, which needs transformers 4. Without these pins, pip searches for many minutes.
-_ONNX_PEER = ("sentence-transformers[onnx]==5.1.2", "transformers==4.57.*", "huggingface_hub<1", "optimum-onnx==0.1.0")
 _EMPTY_MODEL = """
 from mlflow.models import set_model
 from mlflow.pyfunc.model import PythonModel
@@ -35,49 +31,33 @@ set_model(Empty())
 """
 
 
-def _in_turns(rounds: int, *jobs: Callable[[], Any]) -> list[float]:
-    """Each job's median seconds."""
-
-    def seconds(job: Callable[[], Any]) -> float:
-        began = time.perf_counter()
-        job()
-        return time.perf_counter() - began
-
-    return list(map(statistics.median, zip(*([seconds(job) for job in jobs] for _ in range(rounds)), strict=True)))
-
-
-def _python(*arguments: Any) -> Callable[[], Any]:
-    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
-    return lambda: subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, check=True)
-
-
 def first_trial(data: Path) -> Iterator[Figure]:
     """Its study also gives the other parts their model."""
     from tune.study.record import Study
 
     Path("one.yaml").write_text("base: {train: {epochs: 1}}")
     began = time.time()
-    _python(
+    python(
         "-m", "tune.search", "--space", "one.yaml", "--data", data, "--name", "one", "--set", "search.register_as=one"
     )()
     outcome = Study("one").base.outcome
     waited = outcome.ended - outcome.seconds - began
-    (imports,) = _in_turns(3, _python("-c", "import torch, ray.tune; from transformers import BertModel"))
+    (imports,) = in_turns(3, python("-c", "import torch, ray.tune; from transformers import BertModel"))
     detail = f"{waited:.1f} against {imports:.1f} s"
     yield Figure("Command to first trial, over importing torch, BERT and Ray", waited / imports, detail, at_most=1.5)
 
 
 def one_text(model: Path) -> Iterator[Figure]:
-    jobs = [_python("-m", "cls_core.predict", folder, "--text", "Where is my card?") for folder in ("onnx", model)]
-    exported, plain, imports = _in_turns(3, *jobs, _python("-c", "import torch; from transformers import BertModel"))
+    jobs = [python("-m", "cls_core.predict", folder, "--text", "Where is my card?") for folder in ("onnx", model)]
+    exported, plain, imports = in_turns(3, *jobs, python("-c", "import torch; from transformers import BertModel"))
     detail = f"{exported:.2f} against {imports:.1f} s; {plain:.1f} s from the model folder"
     yield Figure("predict --text on ONNX, over importing torch and BERT", exported / imports, detail, at_most=0.3)
 
 
 def _onnx_peer_speed(encoder: str, texts: list[str]) -> float:
-    if not (python := peer_python("onnx", *_ONNX_PEER)):
+    if not (interpreter := peer_python("onnx", *ONNX_PEER)):
         return math.nan
-    command = [python, ROOT / "benchmarks/onnx_peer.py", encoder]
+    command = [interpreter, ROOT / "benchmarks/onnx_peer.py", encoder]
     done = subprocess.run(command, input=json.dumps(texts), capture_output=True, text=True, check=True)
     return float(done.stdout.split()[-1])
 
@@ -91,7 +71,7 @@ def many_texts(model: Path, texts: list[str]) -> Iterator[Figure]:
     runs.update({kind: cls_core.load_onnx(kind).predict for kind in ("onnx", "int8")})
     for dtype in (torch.float32, torch.bfloat16):
         runs[dtype] = SentenceTransformer(name, model_kwargs={"dtype": dtype}).encode
-    times = _in_turns(3, *(partial(run, texts) for run in runs.values()))
+    times = in_turns(3, *(partial(run, texts) for run in runs.values()))
     speeds = {kind: len(texts) / seconds for kind, seconds in zip(runs, times, strict=True)}
     in_fp32 = {"torch": speeds[torch.float32], "ONNX": _onnx_peer_speed(name, texts)}
     for kind in ("fp32", "bf16", "onnx", "int8"):
@@ -115,9 +95,9 @@ def served(model: Path, text: str) -> Iterator[Figure]:
         arguments = ("-m", "mlflow", "models", "serve", "-m", uri, "--env-manager", "local", "-p", port := free_port())
         with started(".", *arguments, MLFLOW_TRACKING_URI="sqlite:///mlflow.db") as server:
             wait_until(lambda port=port: answers(f"http://127.0.0.1:{port}/ping"), server)
-            times += _in_turns(200, lambda port=port: fetch(f"http://127.0.0.1:{port}/invocations", body))
+            times += in_turns(200, lambda port=port: fetch(f"http://127.0.0.1:{port}/invocations", body))
     predictor = cls_core.load(model, precision="fp32")
-    (network,) = _in_turns(200, lambda: predictor.logits(Texts(([text],))))
+    (network,) = in_turns(200, lambda: predictor.logits(Texts(([text],))))
     whole, empty, network = (1000 * seconds for seconds in (*times, network))
     detail = f"{whole:.1f} ms in all, {empty:.1f} for an empty model, {network:.1f} for the network"
     yield Figure("Further ms of a served request", whole - empty - network, detail, at_most=5)

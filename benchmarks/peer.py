@@ -10,7 +10,7 @@ from cls_core.config.files import load_config
 WARM_UP_STEPS = 5
 
 
-def _encoded_splits(data: str, model: str, max_len: int) -> tuple[Any, dict[str, list[dict[str, Any]]], int]:
+def encoded_splits(data: str, model: str, max_len: int) -> tuple[Any, dict[str, list[dict[str, Any]]], int]:
     from transformers import AutoTokenizer
 
     from cls_core.tasks.catalogue import read_dataset
@@ -27,13 +27,13 @@ def _encoded_splits(data: str, model: str, max_len: int) -> tuple[Any, dict[str,
     return tokenizer, splits, dataset.problem.outputs
 
 
-def _new_model(name: str, labels: int, _trial: Any = None) -> Any:
+def new_model(name: str, labels: int, _trial: Any = None) -> Any:
     from transformers import AutoModelForSequenceClassification
 
     return AutoModelForSequenceClassification.from_pretrained(name, num_labels=labels)
 
 
-def _arguments(tuned: bool, fp32: bool = False, **settings: Any) -> Any:
+def training_arguments(tuned: bool, fp32: bool = False, **settings: Any) -> Any:
     from transformers import TrainingArguments
 
     from cls_core.runtime.device import choose_device, native_precision
@@ -56,8 +56,8 @@ def train(data: str, model: str, max_len: int, batch_size: int, steps: int, fp32
     from transformers import Trainer, TrainerCallback
 
     torch.set_num_threads(1)
-    tokenizer, splits, labels = _encoded_splits(data, model, max_len)
-    network, marks, sizes = _new_model(model, labels), [], []
+    tokenizer, splits, labels = encoded_splits(data, model, max_len)
+    network, marks, sizes = new_model(model, labels), [], []
     network.register_forward_pre_hook(lambda _m, _a, inputs: sizes.append(len(inputs["labels"])), with_kwargs=True)
 
     class Clock(TrainerCallback):
@@ -66,7 +66,7 @@ def train(data: str, model: str, max_len: int, batch_size: int, steps: int, fp32
                 torch.cuda.synchronize()
             marks.append(time.perf_counter())
 
-    arguments = _arguments(tuned, fp32, per_device_train_batch_size=batch_size, max_steps=WARM_UP_STEPS + steps)
+    arguments = training_arguments(tuned, fp32, per_device_train_batch_size=batch_size, max_steps=WARM_UP_STEPS + steps)
     Trainer(network, arguments, train_dataset=splits["train"], processing_class=tokenizer, callbacks=[Clock()]).train()
     return {"examples_per_second": sum(sizes[WARM_UP_STEPS:]) / (marks[-1] - marks[WARM_UP_STEPS - 1])}
 
@@ -80,13 +80,13 @@ def predict(data: str, model: str, max_len: int) -> dict[str, Any]:
     torch.set_num_threads(1)
     dataset = read_dataset(load_config(data=data))
     texts = (dataset.test or dataset.dev).inputs.columns[0]
-    classify = pipeline("text-classification", model=_new_model(model, dataset.problem.outputs), tokenizer=model)
+    classify = pipeline("text-classification", model=new_model(model, dataset.problem.outputs), tokenizer=model)
     started = time.perf_counter()
     classify(texts, batch_size=32, truncation=True, max_length=max_len)
     return {"texts_per_second": len(texts) / (time.perf_counter() - started)}
 
 
-def _accuracy(prediction: Any) -> dict[str, float]:
+def accuracy(prediction: Any) -> dict[str, float]:
     return {"accuracy": float((prediction.predictions.argmax(-1) == prediction.label_ids).mean())}
 
 
@@ -100,14 +100,14 @@ def search(data: str, model: str, max_len: int, trials: int) -> dict[str, Any]:
         from ray.tune.search.optuna import OptunaSearch
         from transformers import Trainer
 
-        tokenizer, splits, labels = _encoded_splits(data, model, max_len)
+        tokenizer, splits, labels = encoded_splits(data, model, max_len)
         trainer = Trainer(
-            model_init=partial(_new_model, model, labels),
-            args=_arguments(True, num_train_epochs=5, eval_strategy="epoch", per_device_eval_batch_size=64),
+            model_init=partial(new_model, model, labels),
+            args=training_arguments(True, num_train_epochs=5, eval_strategy="epoch", per_device_eval_batch_size=64),
             train_dataset=splits["train"],
             eval_dataset=splits["dev"],
             processing_class=tokenizer,
-            compute_metrics=_accuracy,
+            compute_metrics=accuracy,
         )
         best = trainer.hyperparameter_search(
             hp_space=lambda _: {
