@@ -43,6 +43,7 @@ def _optimum_export() -> dict[str, float] | None:
     if not (interpreter := peer_python("onnx", *ONNX_PEER)):
         return None
     arguments = ("-m", "optimum.exporters.onnx", "-m", _ENCODER, "--task", "text-classification", "optimum")
+    arguments += ("--library-name", "transformers")
     return {"wall_seconds": in_turns(1, python(*arguments, interpreter=interpreter))[0]}
 
 

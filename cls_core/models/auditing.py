@@ -22,7 +22,8 @@ from cls_core.training.kernel_ridge import LEAVE_OUT_ROWS, fit_kernel_head, leav
 from cls_core.training.loop import Trainer
 from cls_core.training.loss import Loss
 
-_FOLDS = 5
+# On many rows, each fold gets a head with only so many anchors, unless that leaves a class too few.
+_FOLDS, _ANCHORS, _ANCHORS_PER_CLASS = 5, 1500, 5
 # Each pass trusts a row as far as the one before did, so that wrong labels stop vouching for each other.
 _PASSES, _LEAST_TRUST = 3, 0.02
 
@@ -53,8 +54,9 @@ def _out_of_sample(trainer: Trainer, rows: Split, known: int) -> np.ndarray:
     sample = np.arange(0, known, -(-known // LEAVE_OUT_ROWS))
     ridge = leave_out(features[sample], parts, rows.take(sample), len(sample), loss).ridge
     logits = np.zeros((known, trainer.problem.outputs), dtype=np.float32)
+    anchors = _ANCHORS if _ANCHORS_PER_CLASS * trainer.problem.outputs <= _ANCHORS else None
     for kept, held in folds(trainer.dataset, _FOLDS):
-        head = fit_kernel_head(features[kept].__getitem__, parts, rows.take(kept), loss, ridge)
+        head = fit_kernel_head(features[kept].__getitem__, parts, rows.take(kept), loss, ridge, anchors)
         logits[held] = torch.cat([head(block) for block in features[held].split(4096)]).numpy()
     return logits
 

@@ -77,11 +77,19 @@ def leave_out(features: Tensor, parts: int, split: Split, scored: int, loss: Los
 
 
 def fit_kernel_head(
-    features_of: Callable[[np.ndarray], Tensor], parts: int, split: Split, loss: Loss, ridge: float
+    features_of: Callable[[np.ndarray], Tensor],
+    parts: int,
+    split: Split,
+    loss: Loss,
+    ridge: float,
+    anchors: int | None = None,
 ) -> KernelHead:
-    """`features_of` takes indices into `split`, and is asked for a bounded number at a time."""
-    is_exact = len(split) <= _MAX_EXACT_ROWS
-    anchor_rows = np.arange(len(split)) if is_exact else sample_rows(split, loss.problem, _SAMPLED_ANCHORS)
+    """`features_of` takes indices into `split`, and is asked for a bounded number at a time.
+
+    Fewer `anchors` than usual are quicker, and a little less exact.
+    """
+    is_exact = len(split) <= (anchors or _MAX_EXACT_ROWS)
+    anchor_rows = np.arange(len(split)) if is_exact else sample_rows(split, loss.problem, anchors or _SAMPLED_ANCHORS)
     features = features_of(anchor_rows)
     head = KernelHead.around(features, parts)
     head.anchors = head.directions(features)

@@ -114,8 +114,9 @@ def test_two_models_with_other_labels_are_compared_by_name(good, text_run, capsy
     assert against["moved"][0]["label"] == "bird" and against["moved"][0]["other_f1"] == 0
 
 
-@pytest.mark.parametrize("most_rows", [1500, 50])
-def test_an_audit_puts_flipped_labels_first(good, most_rows, monkeypatch, capsys):
+@pytest.mark.parametrize(("most_rows", "anchors"), [(1500, 1500), (50, 1500), (50, 60)])
+def test_an_audit_puts_flipped_labels_first(good, most_rows, anchors, monkeypatch, capsys):
+    monkeypatch.setattr(auditing, "_ANCHORS", anchors)
     monkeypatch.setattr(auditing, "LEAVE_OUT_ROWS", most_rows)
     header, *rows = (good.parent / "data/train.csv").read_text().splitlines()
     rows = [f"T{n},{row.replace(',fruit', ',bird') if n in (0, 40, 80) else row}" for n, row in enumerate(rows)]
