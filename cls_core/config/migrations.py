@@ -10,6 +10,8 @@ FORMAT_VERSION = 2
 
 Stored = TypeVar("Stored")
 Settings = dict[str, Any]
+# A graph config of format 2 is whole without these.
+_OPTIONAL_GRAPH_KEYS = {"model.encoder": "bert", "model.reach": 64, "train.keep_class_shares": False}
 
 
 def upgrade(stored: Stored, version: Any, steps: Mapping[int, Callable[[Stored], Stored]], source: object) -> Stored:
@@ -35,10 +37,10 @@ def _config_1_to_2(settings: Settings) -> Settings:
         added.update({"model.revisions": {}, "model.prefix": "", "model.head": "linear", "train.freeze": 0})
     else:
         added.update({"model.feature_dropout": 0.0, "model.smoothing": 0.0, "train.self_training": 0.0})
-        added.update({"model.encoder": "bert", "model.reach": 64, "train.keep_class_shares": False})
     return {**added, **settings}
 
 
 def upgrade_settings(settings: Settings, version: Any, source: object) -> Settings:
     """A stored config's dotted keys, in today's format."""
-    return upgrade(settings, version, {1: _config_1_to_2}, source)
+    settings = upgrade(settings, version, {1: _config_1_to_2}, source)
+    return {**_OPTIONAL_GRAPH_KEYS, **settings} if settings.get("task") == "graph" else settings
