@@ -26,6 +26,7 @@ onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntim
         ("roberta", "multi_label", {"data.truncation": "chunks", "data.max_chunks": 2, "model.chunk_pooling": "max"}),
         ("mpnet", "single_label", {"model.head": "kernel", "model.pool_layers": "top", "model.prefix": "the new"}),
         ("modernbert", "single_label", {"model.pooling": "attention", "model.pool_layers": [0, 1]}),
+        ("deberta-v2", "pair", {}),
     ],
 )
 def test_onnxruntime_agrees_with_predict(text_run, encoder, texts, family, kind, changes):
@@ -70,6 +71,7 @@ def test_a_graph_model_and_a_used_folder_are_refused(graph_run, capsys):
         ("bert", "pair", {"model.head": "kernel", "model.pool_layers": "top", "model.prefix": "the new"}),
         ("mpnet", "multi_label", {"model.head": "kernel", "model.pool_layers": "thirds", "model.pooling": "max"}),
         ("roberta", "regression", {"model.pooling": "cls", "model.layers": [0, 2], "data.truncation": "tail"}),
+        ("deberta-v2", "single_label", {"model.pool_layers": "top"}),
     ],
 )
 def test_stock_libraries_load_the_export_and_agree_with_predict(text_run, encoder, texts, family, kind, changes):

@@ -1,5 +1,6 @@
 """A text model as a folder that transformers and sentence-transformers load, from their stock modules alone."""
 
+import inspect
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -106,7 +107,11 @@ def _save_encoder(model: Exportable, out: Path) -> None:
         truncation_side="left" if model.cutter.truncation == "tail" else "right",
         **network.backbone.tokenizer.special_tokens_map,
     ).save_pretrained(out)
-    (out / "sentence_bert_config.json").write_bytes(json_bytes({"max_seq_length": length, "do_lower_case": False}))
+    settings: dict[str, Any] = {"max_seq_length": length, "do_lower_case": False}
+    if "add_pooling_layer" in inspect.signature(type(encoder).__init__).parameters:
+        # Or each load would warn that the pooler, which nothing uses, has no weights.
+        settings["model_args"] = {"add_pooling_layer": False}
+    (out / "sentence_bert_config.json").write_bytes(json_bytes(settings))
 
 
 def _model_card(model: Exportable) -> str:
