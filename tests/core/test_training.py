@@ -29,7 +29,8 @@ def test_rates_fall_by_layer_and_vectors_do_not_decay(text_run, encoder, family)
     trainer = make_trainer({**text_run, **rates, "model.name": encoder(family), "model.pooling": "attention"})
     groups = {id(p): group for group in trainer.updater.optimizer.param_groups for p in group["params"]}
     for name, parameter in trainer.network.named_parameters():
-        expected = 0.25 if "embeddings" in name else 0.5 if ".0." in name else 1.0 if "encoder" in name else 7.0
+        # A table of relative positions serves every layer, and has the top one's rate.
+        expected = 0.25 if ".embeddings." in name else 0.5 if ".0." in name else 1.0 if "encoder" in name else 7.0
         assert groups[id(parameter)]["peak_lr"] == expected, name
         assert (groups[id(parameter)]["weight_decay"] == 0) == (name.endswith("bias") or "norm" in name.lower()), name
 

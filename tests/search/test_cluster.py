@@ -46,9 +46,10 @@ sys.addaudithook(refuse)
 """
 
 # Only the driver can import it. Once the mark's folder exists, it fails for good in the next worker to call it, as a
-# broken CUDA context does.
+# broken CUDA context does. The next two wait for each other, so that the trials are not over before both are up.
 OWN_METRIC = """
 import os
+import time
 from pathlib import Path
 
 DRIVER = os.getpid()
@@ -59,6 +60,10 @@ def hits(true, predicted):
         mark.write_text(str(os.getpid()))
     if mark.exists() and mark.read_text() == str(os.getpid()):
         raise RuntimeError("CUDA error: an illegal memory access was encountered")
+    if os.getpid() != DRIVER and mark.exists() and not (own := mark.with_name(str(os.getpid()))).exists():
+        own.touch()
+        while len(list(mark.parent.iterdir())) < 3 and time.time() < own.stat().st_mtime + 60:
+            time.sleep(0.1)
     return sum(map(str.__eq__, true, predicted))
 """
 
