@@ -1,4 +1,4 @@
-"""Averages a node with its most intimate nodes, in place of BERT layers (after GRAND+, Feng et al. 2022).
+"""Averages a node with its most intimate nodes, in place of BERT layers, much as GRAND does.
 
 A few labels per class are too few for those layers: their norms undo weight decay, so they learn the labels by heart.
 """
