@@ -60,17 +60,20 @@ def test_a_study_survives_signals_at_any_moment_and_is_then_extended(write_space
     assert not list(Path().rglob("*.partial"))
 
 
-@pytest.mark.parametrize(("raised", "expected"), [(SystemExit, Terminated), (KeyboardInterrupt, KeyboardInterrupt)])
-def test_a_signal_that_python_drops_while_ray_starts_still_stops_the_search(raised, expected, monkeypatch):
-    class Hook:
-        """As in a fork's hook, what a finaliser raises reaches no caller."""
+@pytest.mark.parametrize(("number", "expected"), [(signal.SIGTERM, Terminated), (signal.SIGINT, KeyboardInterrupt)])
+def test_a_signal_waits_until_ray_has_started_and_then_stops_the_search(number, expected, monkeypatch):
+    def start():
+        from ray._private import utils
 
-        def __del__(self):
-            raise raised
+        utils.set_sigterm_handler(lambda *_: sys.exit(1))
+        signal.raise_signal(number)
+        ended.append(True)
 
-    monkeypatch.setattr(cluster, "_start", Hook)
+    ended, handler = [], signal.getsignal(number)
+    monkeypatch.setattr(cluster, "_start", start)
     with pytest.raises(expected), cluster.ray_session(None):
         pass
+    assert ended and signal.getsignal(number) == handler
 
 
 def test_a_kill_by_rays_memory_monitor_is_taken_for_a_lack_of_memory(write_space):

@@ -4,20 +4,17 @@ import json
 import logging
 import os
 import re
-import signal
 import socket
 import sys
 import tempfile
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
 
 import cls_core
-from cls_core.runtime.cli import Terminated
 from cls_core.runtime.errors import InputError, first_line
 from cls_core.runtime.patching import attribute, environment
+from tune.execution.stopping import Stopping
 from tune.planning.resources import Node, this_machine
 
 _CLUSTER_SWITCH = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
@@ -65,30 +62,15 @@ def offline_ray(loopback: bool) -> Iterator[None]:
 
 
 @contextmanager
-def _keeping_sigterm() -> Iterator[None]:
-    """`ray.init` installs handlers of its own, which exit without a word.
+def _undisturbed() -> Iterator[None]:
+    """`ray.init` forks, and what a signal raises inside a fork's hooks is dropped and can leave a lock held for good.
 
-    It also forks, and Python drops what a signal raises inside a fork's hooks, so that is raised again.
+    So a signal waits until Ray is up. Ray's own handlers, which exit without a word, are kept out.
     """
-    handler, report = signal.getsignal(signal.SIGTERM), sys.unraisablehook
-    dropped: list[BaseException] = []
+    from ray._private import utils
 
-    def keep_signals(unraisable: Any) -> None:
-        if isinstance(unraisable.exc_value, SystemExit | KeyboardInterrupt):
-            dropped.append(unraisable.exc_value)
-        else:
-            report(unraisable)
-
-    try:
-        with attribute(sys, "unraisablehook", keep_signals):
-            yield
-        if dropped:
-            raise dropped[0]
-    except SystemExit:
-        raise Terminated from None
-    finally:
-        if handler is not None and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, handler)
+    with Stopping().deferring_signals(), attribute(utils, "set_sigterm_handler", lambda _handler: None):
+        yield
 
 
 @contextmanager
@@ -161,7 +143,7 @@ def ray_session(address: str | None) -> Iterator[None]:
         import ray
 
         try:
-            with _keeping_sigterm():
+            with _undisturbed():
                 if address is None:
                     _start()
                 else:

@@ -6,10 +6,8 @@ pruned trials as complete, and cannot be resumed or extended.
 
 import inspect
 import io
-import signal
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
@@ -23,11 +21,11 @@ from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
 from cls_core.config.own_metric import find_function, is_own
-from cls_core.runtime.cli import interruption
 from cls_core.runtime.errors import WorkFailed
 from cls_core.runtime.patching import environment
 from tune.execution.cluster import hub_variables, live_nodes
 from tune.execution.coordinator import Coordinator
+from tune.execution.stopping import Stopping
 from tune.execution.trainable import TrainingTrial
 from tune.planning.checks import model_files_in
 
@@ -103,37 +101,12 @@ def _death(trial: Trial) -> tuple[str, bool]:
     return lines[-1] if "Error: " in lines[-1] else lines[0], False
 
 
-class _Watch(_Unsaved, tune.Callback):
+class _Watch(_Unsaved, Stopping, tune.Callback):
     """Ends the run between two of Tune's steps, the one place where Tune lets an exception through as it is."""
 
     def __init__(self, coordinator: Coordinator) -> None:
         self.coordinator = coordinator
-        self.stop: BaseException | None = None
         self._checked, self._had_room = 0.0, time.monotonic()
-
-    @contextmanager
-    def deferring_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self.stop = self.stop or error
-
-    @contextmanager
-    def deferring_signals(self) -> Iterator[None]:
-        def note(signal_number: int, _frame: Any) -> None:
-            if self.stop:
-                raise self.stop
-            self.stop = interruption(signal_number)
-
-        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-        previous = {number: signal.signal(number, note) for number in numbers}
-        try:
-            yield
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
-            if self.stop:
-                raise self.stop
 
     def on_step_begin(self, iteration: int, trials: list[Trial], **info: Any) -> None:
         if self.stop:
