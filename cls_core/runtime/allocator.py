@@ -11,7 +11,7 @@ _OBJECTS_BETWEEN_COLLECTIONS = 500_000
 
 
 def tune_memory() -> None:
-    """Call it before torch is imported: a third of that import's time, and most of an exit's, is garbage collection.
+    """Call it before torch is imported: garbage collection takes a quarter of that import, and slows the exit.
 
     And by default glibc hands large freed blocks back to the kernel, so that every step faults them in again.
     """

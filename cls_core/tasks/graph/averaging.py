@@ -1,6 +1,6 @@
 """Averages a node with its most intimate nodes, in place of BERT layers, much as GRAND does.
 
-A few labels per class are too few for those layers: their norms undo weight decay, so they learn the labels by heart.
+With a few labels per class, this small network generalises better than those layers do.
 """
 
 from functools import partial
