@@ -55,7 +55,8 @@ def format_audit(found: Audit) -> str:
 
 def _main(arguments: argparse.Namespace) -> None:
     from cls_core.config.files import parse_assignments
-    from cls_core.data.formats.writing import check_output_file, write_csv
+    from cls_core.data.formats.writing import write_csv
+    from cls_core.runtime.outputs import check_output_file
 
     out = Path(arguments.out) if arguments.out else None
     if out:
@@ -64,7 +65,7 @@ def _main(arguments: argparse.Namespace) -> None:
             raise InputError(f"--out {out}: an audit is written as CSV. Give a name that ends in .csv.")
     found = audit(arguments.data, overrides=parse_assignments(arguments.set))
     if out:
-        write_csv(out, list(dict.fromkeys(name for row in found.rows for name in row)), found.rows)
+        write_csv(out, "--out", list(dict.fromkeys(name for row in found.rows for name in row)), found.rows)
         say(f"Wrote {out}.")
     print(format_audit(found))
 

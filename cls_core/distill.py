@@ -17,25 +17,28 @@ if TYPE_CHECKING:
 def distill(
     model_dir: str | Path,
     *,
-    data: str | Path,
+    data: Any,
     out: str | Path,
-    unlabelled: str | Path | None = None,
+    unlabelled: Any = None,
     overrides: Mapping[str, Any] | None = None,
 ) -> Trained:
     """`overrides` set the student's config, such as `model.name` or `model.layers`."""
     from cls_core.config.files import flatten, load_config
-    from cls_core.models.distilling import smallest_encoder, student_settings, taught
-    from cls_core.models.encoders import with_revisions
-    from cls_core.models.training_run import run_training
+    from cls_core.data.frames import as_path, is_path
+    from cls_core.encoders.hub import with_encoder
+    from cls_core.models.distilling import student_settings, taught
+    from cls_core.models.training_run import defaults_in, run_training
     from cls_core.tasks.catalogue import prepare_dataset, read_dataset
 
     teacher, changes = load(model_dir), flatten(overrides or {})
-    config = load_config(None, {**student_settings(teacher), **changes}, data)
-    dataset = read_dataset(config)
-    config = config.replace({} if "model.name" in changes else {"model.name": smallest_encoder(dataset)})
-    config = with_revisions(config)
-    prepare_dataset(dataset, [config])  # before the teacher's long pass
-    dataset = prepare_dataset(taught(dataset, teacher, unlabelled), [config])
+    with as_path(data) as path, as_path(unlabelled) as pool:
+        # The student is for the language of the data, whatever the encoder of an earlier release's `train` was.
+        defaults = {key: value for key, value in (defaults_in(Path(out)) or {}).items() if key != "model.name"}
+        config = load_config(None, {**student_settings(teacher), **changes}, path, defaults)
+        dataset = read_dataset(config)
+        config = with_encoder(config if is_path(data) else config.replace({"data.path": None}), dataset.train.inputs)
+        prepare_dataset(dataset, [config])  # before the teacher's long pass
+        dataset = prepare_dataset(taught(dataset, teacher, pool), [config])
     say(dataset.describe())
     if teacher.config.data.fold_dev:
         say("The teacher was trained on dev too, so only test scores the student fairly.")

@@ -16,11 +16,11 @@ from cls_core.config.fields import Role
 from cls_core.config.files import flatten, load_config
 from cls_core.config.schema import TextConfig
 from cls_core.data.frames import as_path
-from cls_core.export import new_folder
 from cls_core.models.folder import model_files
 from cls_core.models.predictor import Predictor
 from cls_core.models.training_run import fit, prepared
-from cls_core.runtime.files import write_folder
+from cls_core.runtime.files import write_files
+from cls_core.runtime.outputs import output_folder
 from cls_core.scoring.spelling import label_key
 
 
@@ -48,7 +48,7 @@ class TextClassifier(ClassifierMixin, BaseEstimator):
         defaults = TextConfig().flat()
         settings = {key: defaults[key] for key in TextConfig.keys_with(Role.ROWS) if key != "data.dev_fraction"}
         settings.update({"data.text": list(table), "data.label": "label", "data.problem": "single_label"})
-        settings.update({"data.similar_labels": "keep", "data.no_label": []})
+        settings.update({"data.similar_labels": "keep", "data.no_label": [], "data.outliers": "keep"})
         table["label"] = labels
         if sample_weight is not None:
             table["weight"], settings["data.weight"] = np.asarray(sample_weight), "weight"
@@ -62,8 +62,8 @@ class TextClassifier(ClassifierMixin, BaseEstimator):
     def save(self, folder: str | Path) -> None:
         """As a model folder, which every command takes."""
         check_is_fitted(self)
-        with new_folder(Path(folder), "model") as draft:
-            write_folder(draft, self.files_)
+        with output_folder(Path(folder), "model") as draft:
+            write_files(draft, self.files_)
 
     @cached_property
     def _predictor(self) -> Predictor:

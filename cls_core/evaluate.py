@@ -53,10 +53,10 @@ def format_scores(scores: Scores) -> str:
 
 
 def format_comparison(found: Comparison, other: str) -> str:
-    low, high = found.interval
+    interval = "95% interval {:+.4f} to {:+.4f}".format(*found.interval) if found.interval else "all rows are one group"
     line = (
-        f"Against {other}: {found.metric} {found.score:.4f} and {found.other_score:.4f}. The gain is {found.gain:+.4f} "
-        f"(95% interval {low:+.4f} to {high:+.4f}): {'a tie' if found.verdict == 'tie' else found.verdict}."
+        f"Against {other}, on {found.rows:,} rows: {found.metric} {found.score:.4f} and {found.other_score:.4f}. "
+        f"The gain is {found.gain:+.4f} ({interval}): {'a tie' if found.verdict == 'tie' else found.verdict}."
     )
     rows = [
         [m["label"], f"{m['f1']:.4f}", f"{m['other_f1']:.4f}", m["support"]] for m in found.moved[:_CONFUSIONS_SHOWN]
@@ -80,6 +80,8 @@ def _main(arguments: argparse.Namespace) -> None:
         from cls_core.models.comparing import compare
 
         comparison = compare(model, other, arguments.file, **reading)
+        for note in comparison.notes:
+            say(note)
         found["against"] = asdict(comparison)
         sections.append(format_comparison(comparison, arguments.against))
     print(json.dumps(found, ensure_ascii=False) if arguments.json else "\n\n".join(sections))

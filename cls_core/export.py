@@ -1,22 +1,11 @@
 """Write a model for other runtimes: `python -m cls_core.export`, or the functions `export_onnx` and `export_hf`."""
 
 import argparse
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from cls_core.runtime.cli import run_command
 from cls_core.runtime.errors import InputError
-from cls_core.runtime.files import replacing
-
-
-@contextmanager
-def new_folder(out: Path, option: str) -> Iterator[Path]:
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise InputError(f"{out} already holds something. Choose another {option} folder; nothing was changed.")
-    with replacing(out.resolve()) as draft:
-        draft.mkdir()
-        yield draft
+from cls_core.runtime.outputs import output_folder
 
 
 def export_onnx(
@@ -35,7 +24,7 @@ def export_onnx(
     from cls_core.models.exports.onnx_running import require_packages
 
     require_packages("onnx", "onnxruntime", "onnxscript")
-    with new_folder(Path(out), "--onnx") as draft:
+    with output_folder(Path(out), "--onnx") as draft:
         from cls_core.models.exports.onnx_export import Exportable, write_onnx
         from cls_core.models.exports.quantising import check_rows, quantise
 
@@ -49,7 +38,7 @@ def export_onnx(
 
 def export_hf(model_dir: str | Path, out: str | Path) -> Path:
     """Write a folder that `SentenceTransformer` and `AutoModel` load, with a model card."""
-    with new_folder(Path(out), "--hf") as draft:
+    with output_folder(Path(out), "--hf") as draft:
         from cls_core.models.exports.hf_export import write_hf
 
         write_hf(Path(model_dir), draft)

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from cls_core import load, load_onnx
-from cls_core.data.formats.writing import check_output_file, write_csv
+from cls_core.data.formats.writing import write_csv
 from cls_core.runtime.cli import add_inference_options, positive_int, run_command
 from cls_core.runtime.errors import InputError
-from cls_core.runtime.files import replacing
+from cls_core.runtime.outputs import check_output_file, output_file
 
 
 def _write_lines(predictions: Iterable[dict[str, Any]], file: TextIO) -> None:
@@ -23,9 +23,9 @@ def _write_lines(predictions: Iterable[dict[str, Any]], file: TextIO) -> None:
 def _write_file(predictions: Iterator[dict[str, Any]], out: Path) -> None:
     if out.suffix.lower() == ".csv":
         first = list(islice(predictions, 1))
-        write_csv(out, list(first[0]) if first else ["label", "score"], chain(first, predictions))
+        write_csv(out, "--out", list(first[0]) if first else ["label", "score"], chain(first, predictions))
     else:
-        with replacing(out) as draft, draft.open("w", encoding="utf-8") as file:
+        with output_file(out, "--out") as draft, draft.open("w", encoding="utf-8") as file:
             _write_lines(predictions, file)
 
 

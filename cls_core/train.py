@@ -29,10 +29,13 @@ def train(
     from cls_core.data.frames import as_path, is_path
 
     with as_path(data) as path:
+        # First without the heavy imports, so that a mistyped key is named at once.
         run_config = load_config(config, overrides, path)
 
-        from cls_core.models.training_run import prepared, run_training
+        from cls_core.models.training_run import defaults_in, prepared, run_training
 
+        if defaults := defaults_in(Path(out)):
+            run_config = load_config(config, overrides, path, defaults)
         run_config, dataset = prepared(run_config, keeps_path=is_path(data))
     return run_training(run_config, dataset, Path(out))
 

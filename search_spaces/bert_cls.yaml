@@ -1,7 +1,6 @@
 # The search to begin with, for text in any language, sized for a laptop. Give your own data with --data.
 base:                            # the untuned default, which the winner has to beat
   data: {path: samples/tickets}
-  model: {name: sentence-transformers/all-MiniLM-L6-v2}
   train: {epochs: 4, smooth: true}
 space:
   model.name: screen             # the encoders that do best while frozen

@@ -19,8 +19,9 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
-def _in_an_empty_folder(tmp_path, monkeypatch):
+def _in_an_empty_folder(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("cls_core.runtime.outputs.user_cache_path", lambda _: tmp_path_factory.getbasetemp() / "cache")
 
 
 @pytest.fixture(scope="session")

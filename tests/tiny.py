@@ -106,6 +106,15 @@ def finish(trainer):
     return trainer
 
 
+def pretend_gpus(monkeypatch, capabilities, has_driver=True):
+    """As PyPI's CUDA 13 build sees these cards."""
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: has_driver)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(capabilities))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", capabilities.__getitem__)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_80", "sm_90", "sm_120", "compute_120"])
+
+
 def command(module, *arguments):
     """Run a command in this process, which spares the imports. Returns its exit code."""
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}

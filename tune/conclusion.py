@@ -59,9 +59,9 @@ def _store_held_out(agenda: Agenda, winner: Run, folder: Path) -> None:
     ]
     found = [(outcomes, held) for run, held in rows if (outcomes := agenda.weights.outcomes(run))]
     if found and not (folder / ACCEPTANCE).exists():
-        targets = dataset.known.targets[np.concatenate([held for _, held in found])]
+        known = dataset.known.take(np.concatenate([held for _, held in found]))
         for name, content in acceptance_files(
-            Outcomes.joined([part for part, _ in found]), targets, dataset.problem
+            Outcomes.joined([part for part, _ in found]), known.targets, known.groups, dataset.problem
         ).items():
             write_file(folder / name, content)
 
@@ -125,7 +125,7 @@ def conclude(agenda: Agenda) -> Conclusion:
     on_dev, view = _on_dev(agenda, winner, dataset), scored_view(study)
     importance = importances(study, view)
     if not stored:
-        error = standard_error(on_dev, dataset.dev.targets, scorer) if on_dev else 0.0
+        error = standard_error(on_dev, dataset.dev.targets, dataset.dev.groups, scorer) if on_dev else 0.0
         by_test = conclusion.gain is not None and conclusion.gain.evidence is Evidence.TEST
         by_folds = conclusion.gain is not None and conclusion.gain.evidence is Evidence.FOLDS
         judged = (
@@ -160,7 +160,7 @@ def _judged(agenda: Agenda, choice: Choice) -> Conclusion:
         scores = {key: dataset.problem.score(outcomes, targets) for key, outcomes in found.items() if outcomes}
         if ours and theirs:
             scorer = metric_scorer(dataset.problem, study.metric)
-            gain = Gain.of(Difference([ours], [theirs], targets, scorer), Evidence.TEST)
+            gain = Gain.of(Difference([ours], [theirs], targets, scorer, dataset.test.groups), Evidence.TEST)
     folder = agenda.weights.folder(delivered)
     if delivered.kind is Kind.FINAL:
         _store_held_out(agenda, winner, folder)

@@ -8,7 +8,8 @@ from cls_core.runtime.errors import InputError
 
 
 def _main(arguments: argparse.Namespace) -> None:
-    from cls_core.data.formats.writing import check_output_file, write_csv
+    from cls_core.data.formats.writing import write_csv
+    from cls_core.runtime.outputs import check_output_file
     from tune.reporting.summary import overview, summary
     from tune.reporting.tables import csv_table
     from tune.study.record import STUDIES, Study, study_names
@@ -23,7 +24,7 @@ def _main(arguments: argparse.Namespace) -> None:
     follow_folder()
     if arguments.csv:
         check_output_file(Path(arguments.csv), "--csv")
-        write_csv(Path(arguments.csv), *csv_table(study))
+        write_csv(Path(arguments.csv), "--csv", *csv_table(study))
         say(f"Wrote {arguments.csv}.")
     print(summary(study))
     if arguments.study is None:

@@ -20,7 +20,7 @@ def retrain(
     trial: int | None = None,
     out: str | Path | None = None,
     overrides: Mapping[str, Any] | None = None,
-    data: str | Path | None = None,
+    data: Any = None,
     seeds: int = 1,
     fold_dev: bool = False,
     exact: bool = False,

@@ -6,9 +6,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from cls_core.config.files import apply_overrides, flatten, parse_config
+from cls_core.config.files import apply_overrides, flatten, parse_config, with_defaults
 from cls_core.config.schema import RunConfig
-from cls_core.models.training_run import Trained, prepared, run_training
+from cls_core.data.frames import kept_under
+from cls_core.models.training_run import Trained, defaults_in, prepared, run_training
 from cls_core.runtime.cli import say
 from cls_core.runtime.errors import InputError
 from cls_core.runtime.files import digest, json_bytes, write_file
@@ -18,7 +19,7 @@ from cls_core.training.record import Evaluation
 from tune.planning.plan import ALL_ROWS
 from tune.stages.deliver import calibrations_of
 from tune.stages.recipes import on_all_rows
-from tune.study.record import STUDIES, Study, study_lock
+from tune.study.record import KEPT_DATA, STUDIES, Study, study_lock
 from tune.study.runs import Run, State
 from tune.tracking.session import tracking
 from tune.tracking.tracked_runs import TrackedRun, as_params, curves, prefixed, retrain_record
@@ -43,17 +44,6 @@ def _choose_trial(study: Study, number: int | None) -> Run:
     return trial
 
 
-def _changed(config: RunConfig, changes: Mapping[str, Any], data: str | Path | None) -> RunConfig:
-    settings = config.flat()
-    if changes.keys() & {"train.epochs", "train.max_steps"}:
-        # A new length must not be overruled by the old one.
-        settings.update(dict.fromkeys(("train.max_steps", "train.stop_step", "train.stop_epoch")))
-    if data is not None or changes.keys() & {"data.path", "data.train"}:
-        # New data has no earlier split to stay true to.
-        settings.pop("data.split_version", None)
-    return parse_config(apply_overrides(settings, changes, data), "--set")
-
-
 def _recipe(study: Study, trial: Run, is_unchanged: bool, fold_dev: bool, exact: bool) -> RunConfig:
     """The winner as it was delivered, unless something is changed: then dev stays out, to judge the change."""
     run = (study.delivered() if is_unchanged and trial is study.winner() else None) or trial
@@ -63,10 +53,9 @@ def _recipe(study: Study, trial: Run, is_unchanged: bool, fold_dev: bool, exact:
     calibrations = calibrations_of(trial, study)
     if trial.state is not State.COMPLETE or not calibrations:
         raise InputError(f"--fold-dev needs a complete trial's best epoch and calibration, and {trial.name} has none.")
-    # Only a limit in steps depends on the number of rows.
-    dataset = read_dataset(config) if config.train.max_steps else None
-    growth = len(dataset.known) / len(dataset.train) if dataset else 1
-    return config.replace(on_all_rows(trial, calibrations, growth))
+    dataset = read_dataset(config)
+    growth = len(dataset.known) / len(dataset.train)
+    return config.replace(on_all_rows(trial, calibrations, growth, dataset.known.fingerprint))
 
 
 def _record(study: Study, trial: Run, trained: Trained, started: float) -> None:
@@ -107,16 +96,20 @@ def retrain_trial(
     number: int | None,
     out: str | Path | None,
     overrides: Mapping[str, Any],
-    data: str | Path | None,
+    data: Any,
     seeds: int,
     fold_dev: bool,
     exact: bool,
 ) -> Retrained:
     study = Study(name)
     trial = _choose_trial(study, number)
-    config = _changed(_recipe(study, trial, not overrides and data is None, fold_dev, exact), flatten(overrides), data)
+    recipe = _recipe(study, trial, not overrides and data is None, fold_dev, exact)
+    changes = {**({"data.fold_dev": True} if fold_dev else {}), **flatten(overrides)}
+    settings = apply_overrides(recipe.flat(), changes, kept_under(KEPT_DATA, data))
+    first = out and Path(out, f"seed-{changes.get('train.seed', recipe.train.seed)}" if seeds > 1 else "")
+    config = parse_config(with_defaults(settings, defaults_in(first) if first else None), "--set")
     config, dataset = prepared(config)
-    if not dataset.test and study.definition.data["test"] != "None":
+    if not dataset.test and "None" not in study.definition.data["test"]:
         say(_without_test(study))
     default = (
         STUDIES / name / "retrained" / f"{trial.file_stem}-{digest([config.flat(), dataset.fingerprints, seeds])[:6]}"

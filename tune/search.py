@@ -31,11 +31,11 @@ def _plan(
     from tune.execution.executors import OnRay
     from tune.planning.checks import make_plan
     from tune.planning.request import Request
-    from tune.study.record import STUDIES
+    from tune.study.record import KEPT_DATA
 
     executor = executor or OnRay(cluster_address(address))
     changes = {**(overrides or {}), **({} if trials is None else {"search.trials": trials})}
-    request = Request(space, kept_under(STUDIES.parent / "data", data), name, changes, from_study)
+    request = Request(space, kept_under(KEPT_DATA, data), name, changes, from_study)
     return make_plan(request, executor.is_local), executor
 
 

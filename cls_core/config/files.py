@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from cls_core.config.fields import nest
+from cls_core.config.fitted import after_changes
 from cls_core.config.migrations import FORMAT_VERSION, upgrade_settings
 from cls_core.config.schema import CONFIG_CLASSES, DATA_PATH_KEYS, PATH_KEYS, RunConfig
 from cls_core.config.yaml_text import parse_yaml, read_yaml, yaml_bytes
@@ -16,9 +17,10 @@ from cls_core.runtime.errors import InputError, Problems, listing
 from cls_core.runtime.files import moved
 
 HUB_PREFIX = "hf://"
-_SECTIONS = ("data", "model", "train", "adversarial")
+_SECTIONS = ("data", "model", "train", "adversarial", "fitted")
 # Their values are mappings from the user's own names, and not groups of settings.
-_MAPPINGS = ("model.revisions", "train.class_weights")
+_MAPPINGS = ("model.revisions", "train.class_weights", "fitted.asked")
+_LENGTH_KEYS = ("train.max_steps", "train.stop_step", "train.stop_epoch")
 # What only a YAML file gives a meaning to: comments, anchors, aliases, tags, block texts and `key: value`.
 _FILE_SYNTAX = re.compile(r"^\s*([#&*!|>%@`,]|[-?:](\s|$)|---|\.\.\.)|\s#|:(\s|$)|^\s+$")
 
@@ -73,13 +75,20 @@ def anchor_paths(settings: Mapping[str, Any], folder: Path) -> dict[str, Any]:
 def apply_overrides(
     settings: Mapping[str, Any], overrides: Mapping[str, Any] | None, data: str | Path | None = None
 ) -> dict[str, Any]:
-    """Lay the command line over a file's settings. New training data replaces all of the file's splits."""
+    """Lay the command line over a file's settings, none of which may then overrule it."""
     changes = flatten(overrides or {})
     if data is not None:
         changes["data.path"] = data
-    replaced = DATA_PATH_KEYS if changes.get("data.path") or changes.get("data.train") else ()
+    changes = anchor_paths(changes, Path.cwd())
+    if changes.keys() & {"train.epochs", "train.max_steps"}:
+        changes = {**{key: None for key in _LENGTH_KEYS if key in settings}, **changes}
+    replaced: list[str] = []
+    if training := {key: changes[key] for key in ("data.path", "data.train") if changes.get(key)}:
+        # New training data replaces all of the file's splits, and has no earlier split to stay true to.
+        is_new = any(settings.get(key) != path for key, path in training.items())
+        replaced = [*DATA_PATH_KEYS, *(["data.split_version"] if is_new else [])]
     kept = {key: value for key, value in settings.items() if key not in replaced}
-    return {**kept, **anchor_paths(changes, Path.cwd())}
+    return {**kept, **after_changes(settings, changes), **changes}
 
 
 def describe_errors(error: ValidationError, source: str, valid_keys: Iterable[str], prefix: str = "") -> list[str]:
@@ -163,17 +172,27 @@ def run_settings(content: Mapping[str, Any], path: Path) -> dict[str, Any]:
     return anchor_paths(_stored_settings(settings, path) if "format_version" in settings else settings, path.parent)
 
 
+def with_defaults(settings: Mapping[str, Any], defaults: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Those of another task do not apply."""
+    applies = defaults and defaults["task"] == settings.get("task", "text")
+    return {**(defaults if defaults and applies else {}), **settings}
+
+
 def load_config(
     config: str | Path | Mapping[str, Any] | None = None,
     overrides: Mapping[str, Any] | None = None,
     data: str | Path | None = None,
+    defaults: Mapping[str, Any] | None = None,
 ) -> RunConfig:
+    """`defaults` stand in for the schema's own."""
     name = "config" if isinstance(config, Mapping) else str(config or "")
     content = config if isinstance(config, Mapping) else read_yaml(Path(config)) if config else {}
     if any(key.startswith(("base.", "space.")) for key in flatten(content)):
         raise InputError(f"{name} is a search file. Run it with: python -m tune.search --space {name}")
     source = " and ".join(filter(None, [name, "--set" if overrides else ""])) or "config"
-    return parse_config(apply_overrides(run_settings(content, Path(name)), overrides, data), source)
+    return parse_config(
+        with_defaults(apply_overrides(run_settings(content, Path(name)), overrides, data), defaults), source
+    )
 
 
 def config_yaml(config: RunConfig) -> bytes:

@@ -1,4 +1,4 @@
-"""The one path by which stored files are brought up to date, and its steps for run configs."""
+"""The one path by which stored files are brought up to date, and its steps for configs and model folders."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -6,12 +6,15 @@ from typing import Any, TypeVar
 from cls_core.runtime.errors import InputError
 
 # Shared by run configs, model folders and studies.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 Stored = TypeVar("Stored")
 Settings = dict[str, Any]
-# A graph config of format 2 is whole without these.
-_OPTIONAL_GRAPH_KEYS = {"model.encoder": "bert", "model.reach": 64, "train.keep_class_shares": False}
+# What a search may fill in from held-out rows, each with its value when nothing is asked.
+FITTED_KEYS = {
+    "data.fold_dev": False,
+    **dict.fromkeys(f"train.{name}" for name in ("stop_epoch", "stop_step", "max_steps", "temperature", "threshold")),
+}
 
 
 def upgrade(stored: Stored, version: Any, steps: Mapping[int, Callable[[Stored], Stored]], source: object) -> Stored:
@@ -40,7 +43,60 @@ def _config_1_to_2(settings: Settings) -> Settings:
     return {**added, **settings}
 
 
+def fitted_in_format_2(settings: Settings) -> Settings:
+    """Format 2 did not mark what a search had fitted. Only a refit's config has such values, and it has no dev."""
+    keys = ("data.fold_dev", "train.stop_epoch", "train.temperature", "train.threshold")
+    asked = {key: FITTED_KEYS[key] for key in keys if settings.get("data.fold_dev") and settings.get(key)}
+    return {"fitted.asked": asked, "fitted.to": None}
+
+
+def _config_2_to_3(settings: Settings) -> Settings:
+    added: Settings = {"data.positive": None, **fitted_in_format_2(settings)}
+    if settings.get("task") == "text":
+        added["data.outliers"] = "keep"
+    else:
+        # The first configs of format 2 lack these.
+        added.update({"model.encoder": "bert", "model.reach": 64, "train.keep_class_shares": False})
+    return {**added, **settings}
+
+
 def upgrade_settings(settings: Settings, version: Any, source: object) -> Settings:
     """A stored config's dotted keys, in today's format."""
-    settings = upgrade(settings, version, {1: _config_1_to_2}, source)
-    return {**_OPTIONAL_GRAPH_KEYS, **settings} if settings.get("task") == "graph" else settings
+    return upgrade(settings, version, {1: _config_1_to_2, 2: _config_2_to_3}, source)
+
+
+def former_defaults(task: str, version: int) -> Settings:
+    """The settings under which a command that names none of them means what it meant in that format."""
+    added = upgrade_settings({"task": task}, version, "The folder")
+    changed = {"model.name": "sentence-transformers/all-MiniLM-L6-v2", "model.pooling": "mean"}
+    return {**added, **changed} if task == "text" and version < 3 else added
+
+
+def request_version(request: Settings) -> int:
+    """Of a training's `request.json`, which did not state it before format 3."""
+    return request.get("format_version", 2 if "train.stop_epoch" in request else 1)
+
+
+def upgrade_checkpoint(checkpoint: Settings) -> Settings | None:
+    """None for one of format 1, which lacks the best evaluation's outputs: that training starts again."""
+    state = checkpoint["trainer"]
+    if "best_readings" in state:
+        state["best_outputs"] = state.pop("best_readings")
+    return checkpoint if "best_outputs" in state else None
+
+
+def _manifest_1_to_2(manifest: Settings) -> Settings:
+    """Format 1 wrote what the machine chose into its one config, and listed no files."""
+    return {**manifest, "exact_config": "config.yaml", "sizes": {}}
+
+
+def _manifest_2_to_3(manifest: Settings) -> Settings:
+    """Of two classes, the second was the positive one."""
+    labels = manifest["labels"]
+    is_binary = labels["problem"] == "single_label" and len(labels["names"]) == 2
+    return {**manifest, "labels": {**labels, "positive": 1 if is_binary else None}}
+
+
+def upgrade_manifest(manifest: Settings, source: object) -> Settings:
+    """The description of a model folder or of an ONNX export, in today's format."""
+    return upgrade(manifest, manifest["format_version"], {1: _manifest_1_to_2, 2: _manifest_2_to_3}, source)

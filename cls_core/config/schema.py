@@ -6,12 +6,13 @@ What the machine makes of it is `Resolved`, and what is fitted to the data is th
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self, TypeVar
 
 from cls_core.config.fields import NotSearchable, Role, Section, When, dotted_fields, nest, section_of
 from cls_core.config.sections import (
     Adversarial,
     Data,
+    Fitted,
     GraphData,
     GraphModel,
     GraphTrain,
@@ -54,6 +55,7 @@ class RunConfig(Section):
     model: Section
     train: Train = Train()
     adversarial: Adversarial = Adversarial()
+    fitted: Fitted = Fitted()
 
     # Defaults that differ from the shared sections' own.
     task_defaults: ClassVar[Mapping[str, Any]] = {}
@@ -92,7 +94,7 @@ class RunConfig(Section):
         def has_effect(key: str) -> bool:
             return all(when.allows(settings[when.key]) and has_effect(when.key) for when in self.conditions(key))
 
-        return {key: value for key, value in settings.items() if has_effect(key)}
+        return {key: value for key, value in settings.items() if has_effect(key) and not key.startswith("fitted.")}
 
     def values_with(self, *roles: Role) -> dict[str, Any]:
         """The effective settings that have one of the roles."""
@@ -154,6 +156,7 @@ class GraphConfig(RunConfig):
     }
 
 
+ConfigT = TypeVar("ConfigT", bound=RunConfig)
 CONFIG_CLASSES: dict[str, type[TextConfig] | type[GraphConfig]] = {"text": TextConfig, "graph": GraphConfig}
 # The text task has every one of these keys.
 DATA_PATH_KEYS = TextConfig.keys_with(Role.DATA_PATH)

@@ -41,10 +41,12 @@ Metric = (
 )
 Column = str | int
 NAMED_LAYERS = ("top", "thirds")
+AUTO = "auto"
 
 _SAME_SCORE = NotSearchable("trials must be scored on the same dev rows by the same metric")
 _TEST_STAYS_OUT = NotSearchable("test data must not influence the search")
 _HARDWARE = NotSearchable("search.resources decides it")
+_BY_A_SEARCH = NotSearchable("a search writes it")
 _ATTACKED = When("adversarial.method", ("fgm", "pgd"))
 _PGD = When("adversarial.method", ("pgd",))
 _BERT_LAYERS = When("model.encoder", ("average",), holds=False)
@@ -76,6 +78,8 @@ class Data(Section):
     """Use only so many of the train rows, and a fifth as many of dev. A search delivers its winner on all rows."""
     fold_dev: Annotated[bool, _SAME_SCORE] = False
     """Train on train and dev together and keep the last weights. A refitted winner's config has it."""
+    positive: Annotated[str | int | bool | None, _SAME_SCORE] = None
+    """Of two classes, the one that `average_precision` is about. Left out, the rarer in train."""
 
 
 class TextData(Data):
@@ -110,6 +114,8 @@ class TextData(Data):
     spreadsheet errors such as `#N/A`."""
     similar_labels: Annotated[Literal["refuse", "merge", "keep"], Role.ROWS, _SAME_SCORE] = "refuse"
     """What to do with a label that looks like a slip for another: in case, in spacing or by one letter."""
+    outliers: Annotated[Literal["refuse", "keep"], Role.ROWS, _SAME_SCORE] = "refuse"
+    """What to do where a few targets or weights are so far from the others that they would decide the model."""
     first_class: Annotated[Literal[0, 1] | None, Role.ROWS, _SAME_SCORE] = None
     """The number that the first line of `class.txt` names. Left out, the labels must show it."""
     sheet: Annotated[str | int | None, Role.ROWS, _SAME_SCORE] = None
@@ -138,14 +144,16 @@ class GraphData(Data):
 class TextModel(Section):
     """The encoder, its pooling and its head."""
 
-    name: Annotated[str, Field(min_length=1), Role.MODEL_PATH, Role.SHAPE] = "sentence-transformers/all-MiniLM-L6-v2"
-    """A Hugging Face model name, a folder written by `save_pretrained`, or a clstune model folder to go on from."""
+    name: Annotated[str, Field(min_length=1), Role.MODEL_PATH, Role.SHAPE] = AUTO
+    """A Hugging Face model name, a folder written by `save_pretrained`, or a clstune model folder to go on from.
+    `auto`: a small sentence encoder for the data's language."""
     revisions: Annotated[dict[str, str], NotSearchable("it only says which upload a name means")] = {}  # noqa: RUF012
     """For each Hugging Face name, its commit or tag. One that is left out is pinned to the latest when a run begins."""
     prefix: Annotated[str | None, Role.SHAPE] = None
     """Put before every text. Left out, the encoder's own, such as `query: ` for E5."""
-    pooling: Annotated[Literal["cls", "pooler", "mean", "max", "attention"], Role.SHAPE] = "mean"
-    """How token states become one vector. `pooler` is dense + tanh on the first token."""
+    pooling: Annotated[Literal["auto", "cls", "pooler", "mean", "max", "attention"], Role.SHAPE] = "auto"
+    """How token states become one vector. `auto` is a sentence-transformers encoder's own pooling, with its Dense
+    modules, and `mean` for other encoders. `pooler` is dense + tanh on the first token."""
     pool_layers: Annotated[Annotated[tuple[int, ...], Field(min_length=1)] | Literal["top", "thirds"], Role.SHAPE] = (
         -1,
     )
@@ -319,3 +327,12 @@ class Adversarial(Section):
     """Number of PGD moves."""
     prob: Annotated[Share, _ATTACKED] = 1.0
     """Chance that a step is attacked."""
+
+
+class Fitted(Section):
+    """Which settings a search took from held-out rows. They hold only for the same rows and the same recipe."""
+
+    asked: Annotated[dict[str, Any], _BY_A_SEARCH] = {}  # noqa: RUF012
+    """Written by a search: for each key that it filled in, the value that other rows or settings go back to."""
+    to: Annotated[str | None, _BY_A_SEARCH] = None
+    """Written by a search: a digest of those rows and settings."""

@@ -1,37 +1,31 @@
 """From the files' rows to a dataset: scored rows apart from trained ones, and whatever split is missing held out."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
 from cls_core.config.sections import TextData
 from cls_core.data.dataset import Dataset, Split
 from cls_core.data.dates import read_times
-from cls_core.data.labels import describe_targets, unseen_notes
+from cls_core.data.labels import describe_targets, require_known_label, unseen_notes
 from cls_core.data.near_duplicates import find_groups, first_equal
+from cls_core.data.outliers import describe_outliers
 from cls_core.data.reading import read_files, scored_split
 from cls_core.data.rows import Rows
 from cls_core.data.splitting import hold_out
 from cls_core.runtime.errors import InputError, listing
 from cls_core.runtime.values import is_empty
 from cls_core.scoring.problem import Problem
-from cls_core.scoring.spelling import label_key
 
 _SAMPLE_CHARACTERS = 90
 
 
-def _group_values(rows: Rows) -> list[Hashable] | None:
-    """A row with an empty cell is in no group."""
-    cells = rows.extras.get("group")
-    return None if cells is None else [None if is_empty(cell) else label_key(str(cell)) for cell in cells]
-
-
 def _apart_from(rows: Rows, later: Rows, name: str, notes: list[str]) -> Rows:
     """Leave out what a later split holds too, since a score on rows that were trained or chosen on flatters."""
-    texts, groups = set(later.texts.keys()), set(_group_values(later) or ()) - {None}
+    texts, groups = set(later.texts.keys()), set(later.group_values()) - {None}
     shared = np.array([key in texts for key in rows.texts.keys()], dtype=bool)  # noqa: SIM118
-    if groups and (values := _group_values(rows)):
-        shared |= np.array([value in groups for value in values], dtype=bool)
+    if groups:
+        shared |= np.array([value in groups for value in rows.group_values()], dtype=bool)
     if shared.any():
         what = "text or group" if groups else "text"
         notes.append(
@@ -59,12 +53,36 @@ def _separated(files: dict[str, Rows], notes: list[str]) -> dict[str, Rows]:
     return {name: rows for name, rows in {"train": train, "dev": dev, "test": test}.items() if rows}
 
 
-def _training_split(rows: Rows, problem: Problem, data: TextData) -> Split:
-    groups = find_groups(rows.texts, _group_values(rows)) if data.split_version > 1 else first_equal(rows.texts.keys())
-    times = read_times(rows.extras["time"], rows.place) if "time" in rows.extras else None
-    return Split(
-        rows.texts, problem.encode(rows.cells, rows.place), groups, rows.weights(), times, np.array(rows.numbers)
-    )
+def _known_splits(files: dict[str, Rows], problem: Problem, data: TextData) -> dict[str, Split]:
+    """Train and dev, with groups and times that hold across both, since folds and leave-one-out mix them."""
+    train, dev = files["train"], files.get("dev")
+    parts = [train, dev] if dev else [train]
+    texts = train.texts.joined(dev.texts) if dev else train.texts
+    values = [value for rows in parts for value in rows.group_values()] if data.group is not None else None
+    groups = find_groups(texts, values, len(train)) if data.split_version > 1 else first_equal(texts.keys())
+    splits = {}
+    for name, rows, numbers in zip(("train", "dev"), parts, np.split(groups, [len(train)]), strict=False):
+        problem = problem.meeting(rows.cells) if rows is dev else problem
+        dates, times = rows.extras.get("time", [None]), None
+        if data.time is not None:
+            # A dev file that is not dated throughout counts as the latest rows.
+            is_undated = rows is dev and any(map(is_empty, dates))
+            times = np.full(len(rows), np.inf) if is_undated else read_times(dates, rows.place)
+        targets, weights = problem.encode(rows.cells, rows.place), rows.weights()
+        splits[name] = Split(rows.texts, targets, numbers, weights, times, np.array(rows.numbers))
+    return splits
+
+
+def _refuse_outliers(split: Split, rows: Rows, problem: Problem, is_trained_on: bool) -> None:
+    remedy = "Mend it, or set data.outliers=keep if it is right"
+    if not problem.names and (found := describe_outliers(split.targets, "target", rows.place)):
+        raise InputError(f"{found} {remedy}. If it marks a missing value, name it in data.no_label.")
+    if (
+        is_trained_on
+        and split.weights is not None
+        and (found := describe_outliers(split.weights, "weight", rows.place))
+    ):
+        raise InputError(f"{found} {remedy}.")
 
 
 def _hold_out_missing(splits: dict[str, Split], problem: Problem, data: TextData, source: str) -> list[str]:
@@ -109,13 +127,23 @@ def read_text_dataset(data: TextData) -> Dataset:
         folded = [files["dev"]] if data.fold_dev and "dev" in files and problem.names else []
         if folded or files["train"] is not read.rows["train"]:
             problem = read.learn(files["train"], *folded)
-    splits = {"train": _training_split(files["train"], problem, data)}
+    splits = _known_splits(files, problem, data)
     for name in [name for name in ("dev", "test") if name in files]:
         problem = problem.meeting(files[name].cells)
-        splits[name] = scored_split(files[name], problem, first_group=len(splits["train"]))
+    if "test" in files:
+        splits["test"] = scored_split(files["test"], problem)
+    for part, rows in files.items():
+        require_known_label(splits[part], problem, rows.table.source)
+        if data.outliers == "refuse":
+            _refuse_outliers(splits[part], rows, problem, is_trained_on=part != "test")
 
     shown = [describe_targets(problem, splits["train"].targets), *_samples(splits["train"], problem)]
     notes += unseen_notes(problem, splits) + _hold_out_missing(splits, problem, data, files["train"].table.source)
     train, dev, test, aside = splits["train"], splits["dev"], splits.get("test"), splits.get("aside")
+    if train.weights is not None and not train.weights.any():
+        raise InputError(
+            f"{files['train'].table.source}: the rows that are left to train on all have the weight 0. "
+            "Give more rows a weight, or remove data.weight."
+        )
     dataset = Dataset(train, dev, test, problem, read.columns, (), "dev" not in files, aside)
     return dataset.with_notes([*read.notes, *shown, *notes])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Protocol, Self
@@ -25,8 +25,15 @@ SPLIT_NAMES = {
 }
 
 
-# The optional columns of a split, with the value of a row that lacks one. Without a time, it comes before all others.
-_FILLERS = {"weights": 1.0, "times": -np.inf, "lines": 0, "soft": np.nan}
+# The optional columns of a split, each with how its other rows give the value of a row that lacks one.
+_FILLERS: dict[str, Callable[[np.ndarray], Any]] = {
+    # The mean, so that the unit of the weights changes nothing.
+    "weights": np.mean,
+    # Without a time, a row comes before all others.
+    "times": lambda _: -np.inf,
+    "lines": lambda _: 0,
+    "soft": lambda _: np.nan,
+}
 
 
 class Inputs(Protocol):
@@ -41,6 +48,9 @@ class Inputs(Protocol):
     def take(self, indices: Sequence[int] | np.ndarray) -> Self: ...
 
     def joined(self, other: Self) -> Self: ...
+
+    def keys(self) -> list[str]:
+        """Equal for inputs that are the same to a model."""
 
     def is_blank(self, index: int) -> bool:
         """Whether there is nothing to predict from."""
@@ -86,7 +96,7 @@ class Split:
         for name, filler in _FILLERS.items():
             if (ours := getattr(self, name)) is not None:
                 theirs = getattr(other, name)
-                filled = np.full((len(other), *ours.shape[1:]), filler) if theirs is None else theirs
+                filled = np.full((len(other), *ours.shape[1:]), filler(ours)) if theirs is None else theirs
                 optional[name] = np.concatenate([ours, filled])
         # Multi-label targets of dev can have further columns, for labels that train lacks.
         width = max(self.targets.shape[1:], other.targets.shape[1:])

@@ -3,13 +3,14 @@
 import hashlib
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from cls_core.data.dataset import SPLIT_NAMES
 from cls_core.runtime.errors import InputError, first_line, listing
-from cls_core.runtime.files import digest, read_folder, write_folder
+from cls_core.runtime.files import digest, read_folder, write_files
+from cls_core.runtime.outputs import output_folder
 
 
 def is_table(data: Any) -> bool:
@@ -65,5 +66,7 @@ def kept_under(parent: Path, data: Any) -> Any:
         files = read_folder(folder)
     hashes = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
     if not (kept := parent / f"data-{digest(hashes)[:8]}").exists():
-        write_folder(kept, files)
+        # Where another search is quicker, it has written the same.
+        with suppress(InputError), output_folder(kept, "data") as draft:
+            write_files(draft, files)
     return kept

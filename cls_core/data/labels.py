@@ -147,6 +147,17 @@ def learn_problem(
     return _named(problem, class_names, data, source) if class_names else problem
 
 
+def require_known_label(split: Split, problem: Problem, source: str) -> None:
+    """Scores on rows of which no model could get one right would only hide that the labels are spelt otherwise."""
+    labels = np.unique(problem.memberships(split.targets)[1])
+    if len(labels) and labels[0] >= problem.outputs:
+        assert isinstance(problem, Classes)
+        raise InputError(
+            f"{source}: none of its labels ({listing([problem.all_names[label] for label in labels], 4)}) is among "
+            f"those of training ({listing(problem.names, 4)}). Spell them alike, or check the label column."
+        )
+
+
 def unseen_notes(problem: Problem, splits: Mapping[str, Split]) -> list[str]:
     notes = []
     for name, split in splits.items():

@@ -53,11 +53,11 @@ def first_equal(keys: Iterable[Hashable]) -> np.ndarray:
     return np.array([row if key is None else first.setdefault(key, row) for row, key in enumerate(keys)], dtype=int)
 
 
-def find_groups(texts: Texts, values: Sequence[Hashable] | None = None) -> np.ndarray:
-    """A number for each row, equal where texts are near-duplicates or `values` are equal."""
+def _links(texts: Texts, values: Sequence[Hashable] | None) -> sparse.csr_array:
+    """Each row is linked to the first row of its kind, so the links among the first rows need no later ones."""
     cores = list(map("\0".join, zip(*(map(_core, column) for column in texts.columns), strict=True)))
-    row_of = {core: row for row, core in enumerate(cores)}
     rows = list(range(len(cores)))
+    row_of = dict(zip(reversed(cores), reversed(rows), strict=True))
     starts, ends = rows.copy(), [row_of[core] for core in cores]
     # A few words more make another pair: that is often just what the label is about.
     for core, row in row_of.items() if len(texts.columns) == 1 else ():
@@ -68,5 +68,21 @@ def find_groups(texts: Texts, values: Sequence[Hashable] | None = None) -> np.nd
     if values is not None:
         starts += rows
         ends += first_equal(values).tolist()
-    links = sparse.coo_array((np.ones(len(starts), bool), (starts, ends)), shape=(len(cores),) * 2)
-    return connected_components(links, directed=False)[1]
+    return sparse.csr_array((np.ones(len(starts), bool), (starts, ends)), shape=(len(cores),) * 2)
+
+
+def find_groups(texts: Texts, values: Sequence[Hashable] | None = None, settled: int = 0) -> np.ndarray:
+    """A number for each row, equal where texts are near-duplicates or `values` are equal.
+
+    The first `settled` rows get the numbers that they would have alone, and later rows join their groups.
+    """
+    links = _links(texts, values)
+    groups = connected_components(links, directed=False)[1]
+    if not 0 < settled < len(texts):
+        return groups
+    own, renumbered = (
+        connected_components(links[:settled, :settled], directed=False)[1],
+        settled + np.arange(len(texts)),
+    )
+    renumbered[groups[:settled]] = own
+    return np.concatenate([own, renumbered[groups[settled:]]])

@@ -11,9 +11,10 @@ from cls_core.data.columns import Positions, header_names, locate_columns, requi
 from cls_core.data.dataset import Columns, Split
 from cls_core.data.formats.table import ReadOptions
 from cls_core.data.label_forms import infer_kind, plain_cells
-from cls_core.data.labels import learn_problem, no_label_marks, unseen_notes, without_marks
+from cls_core.data.labels import learn_problem, no_label_marks, require_known_label, unseen_notes, without_marks
 from cls_core.data.layout import find_layout, open_table
-from cls_core.data.near_duplicates import first_equal
+from cls_core.data.near_duplicates import find_groups
+from cls_core.data.outliers import describe_outliers
 from cls_core.data.rows import Rows, gather, read_rows
 from cls_core.data.texts import Texts
 from cls_core.runtime.errors import InputError, Problems
@@ -49,8 +50,8 @@ def _labelled_like(rows: Rows, problem: Problem, no_label: Sequence[Any] | None)
     return rows.with_cells(cells) if any(not is_empty(cell) and cell != [] for cell in cells) else None
 
 
-def scored_split(rows: Rows, problem: Problem, first_group: int = 0) -> Split:
-    groups = first_group + first_equal(rows.texts.keys())
+def scored_split(rows: Rows, problem: Problem) -> Split:
+    groups = find_groups(rows.texts, rows.group_values() if "group" in rows.extras else None)
     return Split(rows.texts, problem.encode(rows.cells, rows.place), groups, rows.weights())
 
 
@@ -130,7 +131,9 @@ def read_texts(source: Source, block_rows: int) -> Iterator[Texts]:
 def read_labelled_texts(source: Source, problem: Problem) -> tuple[Split, Problem, list[str]]:
     notes: list[str] = []
     with open_table(source.path, _options(source, labelled=True)) as table:
-        found = read_rows(table, locate_columns(table, source.trained_on, source.chosen))
+        group = getattr(source.data, "group", None)
+        extras = {} if group is None else {"group": group}
+        found = read_rows(table, locate_columns(table, source.trained_on, source.chosen, extras))
     rows = _labelled_like(found, problem, getattr(source.data, "no_label", None))
     if rows is None:
         raise InputError(
@@ -140,4 +143,7 @@ def read_labelled_texts(source: Source, problem: Problem) -> tuple[Split, Proble
     rows = rows.usable(type(problem), notes)
     problem = problem.meeting(rows.cells)
     split = scored_split(rows, problem)
+    require_known_label(split, problem, table.source)
+    if not problem.names and (outliers := describe_outliers(split.targets, "target", rows.place)):
+        notes.append(outliers)
     return split, problem, notes + unseen_notes(problem, {"scored": split})

@@ -1,6 +1,6 @@
 """A table's rows as texts and raw labels, each with its place in the file."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from cls_core.data.texts import Texts, clean_text
 from cls_core.runtime.errors import InputError
 from cls_core.runtime.values import is_empty
 from cls_core.scoring.problem import Problem
-from cls_core.scoring.spelling import numbers
+from cls_core.scoring.spelling import label_key, numbers
 
 _ALL = "all cells"
 
@@ -57,6 +57,11 @@ class Rows:
         if found.min() < 0 or not found.any():
             raise InputError(f"{self.place(int(found.argmin()))}: weights must be 0 or more, and not all 0. Mend them.")
         return found
+
+    def group_values(self) -> list[Hashable]:
+        """None for a row that is in no group."""
+        cells = self.extras.get("group", [None] * len(self))
+        return [None if is_empty(cell) else label_key(str(cell)) for cell in cells]
 
     def with_cells(self, cells: Sequence[Any]) -> "Rows":
         return replace(self, cells=cells)

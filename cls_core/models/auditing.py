@@ -13,7 +13,8 @@ from cls_core.data.dataset import Dataset, Split
 from cls_core.data.near_duplicates import find_groups
 from cls_core.data.reading import read_files
 from cls_core.data.splitting import folds
-from cls_core.models.encoders import best_single_encoder
+from cls_core.encoders.catalogue import best_single_encoder
+from cls_core.encoders.hub import with_encoder
 from cls_core.models.screening import FROZEN
 from cls_core.runtime.cli import say
 from cls_core.runtime.display import Tabular
@@ -88,6 +89,7 @@ def audit_rows(config: TextConfig, asked: set[str]) -> Audit:
     dataset = Dataset(everything, everything.take(np.empty(0, int)), None, problem, files.columns)
     own = {"model.name": best_single_encoder(everything.inputs), "model.pool_layers": "top", "data.label_names": True}
     config = config.replace({**{key: value for key, value in own.items() if key not in asked}, **FROZEN})
+    config = with_encoder(config, everything.inputs)
     say("\n  ".join([f"Auditing {len(everything):,} rows with {config.model.name}.", *files.notes]))
     trainer = Trainer(config, prepare_dataset(dataset, [config]))
     with trainer.runtime.active():
@@ -107,7 +109,7 @@ def audit_rows(config: TextConfig, asked: set[str]) -> Audit:
         labelled.append((rows.place(index), everything.inputs.describe(row), problem.spell(everything.targets[row])))
 
     by_text = defaultdict(list)
-    for row, key in enumerate(everything.inputs.keys()):  # type: ignore[attr-defined]
+    for row, key in enumerate(everything.inputs.keys()):
         by_text[key].append(row)
     conflicts = [
         (

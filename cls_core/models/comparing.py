@@ -23,11 +23,15 @@ class Comparison:
     score: float
     other_score: float
     gain: float
-    interval: tuple[float, float]
+    # None where all rows are of one group.
+    interval: tuple[float, float] | None
     # Whether it is `better`, `worse` or a `tie`.
     verdict: str
     # The classes whose F1 differs, the largest difference first.
     moved: list[dict[str, Any]]
+    # How many rows were compared, and what was left out.
+    rows: int
+    notes: list[str]
 
 
 def _spelt(model: Predictor, split: Split, problem: Problem) -> tuple[list[Any], list[Any]]:
@@ -39,24 +43,32 @@ def compare(model: Predictor, other: Predictor, path: str, **reading: Any) -> Co
     """`reading` holds the options of `Predictor.evaluate` that say how the file is read."""
     if model.problem.kind != other.problem.kind:
         raise InputError(f"One model is {model.problem.kind} and the other {other.problem.kind}. Give two of a kind.")
-    (true, ours), (also_true, theirs) = (_spelt(m, *m.read_labelled(path, **reading)[:2]) for m in (model, other))
+    (split, our_problem, _), (their_split, their_problem, _) = (
+        m.read_labelled(path, **reading) for m in (model, other)
+    )
+    different = InputError(
+        f"The two models read other rows or labels from {path}. Give --text-column and --label-column."
+    )
+    if len(split) != len(their_split):
+        raise different
+    rows, notes = model.unseen(split, path, other)
+    true, ours = _spelt(model, split.take(rows), our_problem)
+    also_true, theirs = _spelt(other, their_split.take(rows), their_problem)
     problem = type(model.problem).learn([*true, *ours, *theirs], path, str)
     targets = problem.encode(true, str)
-    if len(true) != len(also_true) or not np.array_equal(targets, problem.meeting(also_true).encode(also_true, str)):
-        raise InputError(
-            f"The two models read other rows or labels from {path}. Give --text-column and --label-column."
-        )
+    if not np.array_equal(targets, problem.meeting(also_true).encode(also_true, str)):
+        raise different
     # Losses are not comparable between models with different labels.
     metric, unused = problem.plain_metric(model.config.train.metric), np.zeros(len(true))
     sides = [Outcomes(problem.encode(said, str), unused, unused) for said in (ours, theirs)]
-    difference = Difference(sides[:1], sides[1:], targets, metric_scorer(problem, metric))
-    low, high = difference.interval()
+    difference = Difference(sides[:1], sides[1:], targets, metric_scorer(problem, metric), split.groups[rows])
+    gain = difference.judged()
     moves = [
         {"label": now["label"], "f1": now["f1"], "other_f1": before["f1"], "support": now["support"]}
         for now, before in zip(*(problem.per_class(side.predicted, targets) for side in sides), strict=True)
         if abs(now["f1"] - before["f1"]) >= _SMALLEST_MOVE
     ]
     score, other_score = (direction(metric) * difference.scorer(side, targets) for side in sides)
-    verdict = "better" if difference.is_gain() else "worse" if high < 0 else "tie"
+    verdict = {"gain": "better", "loss": "worse"}.get(gain.verdict, "tie")
     moves.sort(key=lambda move: -abs(move["f1"] - move["other_f1"]))
-    return Comparison(metric, score, other_score, difference.value, (low, high), verdict, moves)
+    return Comparison(metric, score, other_score, gain.value, gain.interval, verdict, moves, len(rows), notes)

@@ -14,7 +14,6 @@ from cls_core.data.dataset import BLOCK_ROWS, Columns, Dataset, Split
 from cls_core.data.near_duplicates import first_equal
 from cls_core.data.reading import Source, read_texts
 from cls_core.data.texts import Texts
-from cls_core.models.encoders import candidate_encoders
 from cls_core.models.predictor import Predictor
 from cls_core.runtime.errors import InputError, listing
 from cls_core.scoring.spelling import label_key
@@ -28,15 +27,11 @@ def student_settings(teacher: Predictor) -> dict[str, Any]:
     config = teacher.config
     if not isinstance(config, TextConfig):
         raise InputError("Only a text model can be distilled. A graph model is small already.")
-    keys = {*config.keys_with(Role.ROWS), "data.max_len", "data.truncation", "data.max_chunks"}
+    keys = {*config.keys_with(Role.ROWS), "data.positive", "data.max_len", "data.truncation", "data.max_chunks"}
     keys -= set(config.keys_with(Role.DATA_PATH))
     # A function that a model folder names is never imported.
     keys |= set() if is_own(config.train.metric) else {"train.metric"}
     return {**{key: value for key, value in config.flat().items() if key in keys}, **_STUDENT_SETTINGS}
-
-
-def smallest_encoder(dataset: Dataset) -> str:
-    return candidate_encoders(dataset.train.inputs)[0]
 
 
 def _unlabelled_texts(path: str | Path, teacher: Predictor, dataset: Dataset) -> Texts:

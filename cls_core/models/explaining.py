@@ -12,6 +12,7 @@ from torch.nn import functional
 from cls_core.data.dataset import Split
 from cls_core.data.splitting import sample_rows
 from cls_core.data.texts import Texts
+from cls_core.models.trained_rows import TrainedRows
 from cls_core.runtime.device import Runtime
 from cls_core.runtime.errors import InputError
 from cls_core.scoring.problem import Problem
@@ -30,7 +31,10 @@ _WORDS_SHOWN, _ROWS_SHOWN, _MOST_TRAINING_ROWS = 5, 3, 10_000
 class Explainer:
     """It reads the model's training data once, if that is still where the config says."""
 
-    def __init__(self, network: Network, runtime: Runtime, description: Description) -> None:
+    def __init__(
+        self, network: Network, runtime: Runtime, description: Description, trained: TrainedRows | None
+    ) -> None:
+        self.trained = trained
         self.network, self.runtime, self.description = network, runtime, description
 
     def _spans(self, texts: list[str]) -> list[tuple[int, int, int]]:
@@ -49,15 +53,22 @@ class Explainer:
             for index, text in enumerate(texts):
                 columns[index].append(f"{text[:start]} {text[end:]}" if index == column else text)
         logits = infer(self.network, self.network.encode(Texts(columns)), self.runtime).astype(float)
-        problem = self.description.problem
-        support = problem.evidence(problem.scores(logits, self.description.calibration))
-        weights = support[0] - support[1:]
-        ranked = [
-            {"word": texts[spans[index][0]][slice(*spans[index][1:])], "weight": round(float(weights[index]), 4)}
-            for index in np.argsort(-weights, kind="stable")
-        ]
-        helping, against = [w for w in ranked if w["weight"] > 0], [w for w in reversed(ranked) if w["weight"] < 0]
-        return {"for": helping[:_WORDS_SHOWN], "against": against[:_WORDS_SHOWN]}
+        problem, calibration = self.description.problem, self.description.calibration
+        scores, words = problem.scores(logits, calibration), [texts[column][start:end] for column, start, end in spans]
+        outputs = [int(scores[0].argmax())]
+        if problem.takes_several:
+            outputs = np.flatnonzero(problem.decide(scores[:1], calibration)[0]).tolist() or outputs
+        found: dict[str, list[dict[str, Any]]] = {"for": [], "against": []}
+        for output in outputs:
+            support = problem.evidence(scores[:, output])
+            weights = (support[0] - support[1:]).round(4)
+            label = {"label": problem.names[output]} if problem.takes_several else {}
+            for side, sign in (("for", 1), ("against", -1)):
+                strongest = np.argsort(-sign * weights, kind="stable")[:_WORDS_SHOWN]
+                found[side] += [
+                    {"word": words[i], "weight": float(weights[i]), **label} for i in strongest if sign * weights[i] > 0
+                ]
+        return found
 
     def _directions(self, texts: Any) -> torch.Tensor:
         features = infer(self.network, self.network.encode(texts), self.runtime, None, self.network.features)
@@ -65,12 +76,16 @@ class Explainer:
 
     @cached_property
     def _training_rows(self) -> tuple[Split, Problem, torch.Tensor] | None:
-        config = self.description.config
+        if self.trained is None:
+            return None
         try:
-            dataset = read_dataset(config)
+            dataset = read_dataset(self.description.config)
         except InputError:
             return None
-        rows = dataset.known if config.data.fold_dev else dataset.train
+        # The file may have been changed or replaced since.
+        rows = dataset.known.take(np.flatnonzero(self.trained.contains(dataset.known.inputs)))
+        if not rows:
+            return None
         rows = rows.take(sample_rows(rows, dataset.problem, _MOST_TRAINING_ROWS))
         return rows, dataset.problem, self._directions(rows.inputs)
 

@@ -12,6 +12,7 @@ from cls_core import __version__
 from cls_core.config.files import config_yaml
 from cls_core.config.migrations import FORMAT_VERSION
 from cls_core.config.schema import Resolved, RunConfig
+from cls_core.models.trained_rows import TrainedRows
 from cls_core.runtime.errors import reading
 from cls_core.runtime.files import json_bytes, write_file
 from cls_core.scoring.acceptance import Acceptance
@@ -36,8 +37,8 @@ def config_files(asked: RunConfig, resolved: Resolved) -> dict[str, bytes]:
     return {CONFIG: config_yaml(asked), EXACT_CONFIG: config_yaml(asked.replace(resolved.settings()))}
 
 
-def acceptance_files(outcomes: Outcomes, targets: np.ndarray, problem: Problem) -> dict[str, bytes]:
-    acceptance = Acceptance.of(outcomes, ~problem.mistakes(outcomes.predicted, targets))
+def acceptance_files(outcomes: Outcomes, targets: np.ndarray, groups: np.ndarray, problem: Problem) -> dict[str, bytes]:
+    acceptance = Acceptance.of(outcomes, ~problem.mistakes(outcomes.predicted, targets), groups)
     return {ACCEPTANCE: json_bytes(asdict(acceptance))} if acceptance else {}
 
 
@@ -52,6 +53,8 @@ def model_files(trainer: Trainer, asked: RunConfig) -> dict[str, bytes]:
         "history": [asdict(evaluation) for evaluation in trainer.history] if dev else [],
     }
     support, held = trainer.network.support_files(), trainer.held_out()
+    inputs = trainer.dataset.known.inputs.take(trainer.rows[: trainer.data_rows])
+    trained_rows = TrainedRows.of(inputs, list(trainer.config.local_folders().values())).files()
     manifest = {
         "format_version": FORMAT_VERSION,
         "clstune_version": __version__,
@@ -60,12 +63,13 @@ def model_files(trainer: Trainer, asked: RunConfig) -> dict[str, bytes]:
         "calibration": asdict(trainer.calibration()),
         "exact_config": EXACT_CONFIG,
         # Git may take the carriage returns out of a text file, so they do not count.
-        "sizes": {name: len(content.replace(b"\r", b"")) for name, content in support.items()},
+        "sizes": {name: len(content.replace(b"\r", b"")) for name, content in {**support, **trained_rows}.items()},
     }
     return {
         WEIGHTS: save({name: weight.contiguous() for name, weight in trainer.final_weights().items()}),
         **support,
-        **(acceptance_files(held.outcomes, held.targets, trainer.problem) if held else {}),
+        **trained_rows,
+        **(acceptance_files(held.outcomes, held.targets, held.groups, trainer.problem) if held else {}),
         **config_files(asked, trainer.resolved),
         METRICS: json_bytes(metrics),
         MANIFEST: json_bytes(manifest),

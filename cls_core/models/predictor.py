@@ -11,13 +11,15 @@ import numpy as np
 from cls_core.config.own_metric import is_own
 from cls_core.config.sections import Column
 from cls_core.data.dataset import BLOCK_ROWS, Columns, Inputs, Split
-from cls_core.data.frames import as_path
+from cls_core.data.frames import as_path, is_path
 from cls_core.data.reading import Source
 from cls_core.models.answering import Answerer
 from cls_core.models.explaining import Explainer
 from cls_core.models.folder import load_network
+from cls_core.models.trained_rows import TrainedRows
 from cls_core.runtime.device import Runtime
 from cls_core.runtime.display import Tabular
+from cls_core.runtime.errors import InputError
 from cls_core.runtime.terminal import format_metrics
 from cls_core.scoring.acceptance import Acceptance
 from cls_core.scoring.further_metrics import scored_by
@@ -68,7 +70,8 @@ class Predictor(Answerer):
         self.network = load_network(folder, description)
         self.network.cast_for_inference(self.runtime.dtype)
         self.network.to(self.runtime.device).eval()
-        self._explainer = Explainer(self.network, self.runtime, description)
+        self.trained_rows = TrainedRows.read(folder)
+        self._explainer = Explainer(self.network, self.runtime, description, self.trained_rows)
 
     @cached_property
     def _acceptance(self) -> Acceptance:
@@ -107,12 +110,30 @@ class Predictor(Answerer):
             source = self._source(file, Columns(tuple(text_columns), label_column), encoding)
             return self.task.read_labelled(self.network, source, self.problem)
 
+    def unseen(self, split: Split, source: object, *others: "Predictor") -> tuple[np.ndarray, list[str]]:
+        """The indices of the rows that neither this model nor the others were trained on, and notes on the rest."""
+        is_seen, notes = np.zeros(len(split), dtype=bool), []
+        for model in (self, *others):
+            if model.trained_rows:
+                is_seen |= model.trained_rows.contains(split.inputs)
+            else:
+                notes.append(f"{model.folder} has no record of its training rows, so any that are here are scored too.")
+        who = "one of the models was" if others else "the model was"
+        if is_seen.all():
+            name = source if is_path(source) else "the table"
+            raise InputError(f"All rows of {name} are rows that {who} trained on. Give rows that are new to it.")
+        notes += [f"Left out {is_seen.sum():,} row(s) that {who} trained on."] if is_seen.any() else []
+        return np.flatnonzero(~is_seen), notes
+
     def evaluate(self, path: Any, *, min_precision: float | None = None, **reading: Any) -> Scores:
         """`path` may also be a DataFrame or a Dataset. `reading` holds the options of `read_labelled`."""
         rule = None if min_precision is None else self._acceptance.rule(min_precision)
         split, problem, notes = self.read_labelled(path, **reading)
-        outcomes = self.outcomes(split)
-        scores = replace(Scores.of(outcomes, split.targets, problem), notes=notes)
+        rows, left_out = self.unseen(split, path)
+        outcomes = self.outcomes(split := split.take(rows))
+        scores = replace(
+            Scores.of(outcomes, split.targets, problem), notes=[*notes, *left_out, *problem.metric_notes()]
+        )
         if rule is None or outcomes.certainty is None or outcomes.familiarity is None:
             return scores
         accepted = rule.accepts(outcomes.certainty, outcomes.familiarity)

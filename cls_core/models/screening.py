@@ -62,11 +62,15 @@ def _screen_length(
     """Each variant with its features."""
     backbone, problem = load_backbone(config.model), sample.problem
     choices = {key: [pinned[key]] if key in pinned else values for key, values in _CHOICES.items()}
+    # Dense layers are left to the trials, since they follow one layer alone.
+    choices["model.pooling"] = [
+        backbone.pooling(config.replace({"model.pooling": name}).model) for name in choices["model.pooling"]
+    ]
     layer_sets: dict[tuple[int, ...], Any] = {}
     for asked in choices["model.pool_layers"]:
         layer_sets.setdefault(tuple(backbone.kept_layers(config.replace({"model.pool_layers": asked}).model)[1]), asked)
     pooled = sorted(set().union(*layer_sets))
-    setup = TextTask().build(config.replace({"model.pool_layers": pooled}), sample)
+    setup = TextTask().build(config.replace({"model.pool_layers": pooled}), sample, np.arange(len(sample.train)))
     network, size = setup.network.to(runtime.device), backbone.architecture.hidden_size
     assert isinstance(network, TextClassifier)
     poolings = [

@@ -3,7 +3,7 @@
 import json
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,15 +14,17 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from cls_core.config.fields import Role
+from cls_core.config.fitted import is_outdated, without_fitted
+from cls_core.config.migrations import FORMAT_VERSION, former_defaults, request_version, upgrade_checkpoint
 from cls_core.config.schema import DATA_PATH_KEYS, RunConfig
 from cls_core.data.dataset import Dataset, describe_part
-from cls_core.models.encoders import with_revisions
+from cls_core.encoders.hub import with_encoder
 from cls_core.models.folder import model_files, write_metrics
 from cls_core.models.predictor import Predictor
 from cls_core.runtime.cli import progress_console, say
 from cls_core.runtime.device import choose_device
 from cls_core.runtime.display import Tabular
-from cls_core.runtime.errors import InputError, WorkFailed, first_line, listing
+from cls_core.runtime.errors import InputError, WorkFailed, first_line, listing, reading
 from cls_core.runtime.files import PARTIAL_SUFFIX, json_bytes, replacing, write_file
 from cls_core.runtime.terminal import format_metrics
 from cls_core.tasks.catalogue import prepare_dataset, read_dataset
@@ -63,7 +65,13 @@ class Trained(Tabular):
 def prepared(config: RunConfig, keeps_path: bool = True) -> tuple[RunConfig, Dataset]:
     """The config with its encoder pinned, and its data. Data that came from memory has no path to keep."""
     choose_device(config.train.device)
-    dataset, config = read_dataset(config), with_revisions(config)
+    dataset = read_dataset(config)
+    if config.fitted.asked and is_outdated(config, dataset.known.fingerprint):
+        say(f"A search fitted {listing(list(config.fitted.asked))} to other rows or settings, so they are not used.")
+        config = without_fitted(config)
+        # The labels of a dev file count only where it is trained on.
+        dataset = dataset if dataset.dev_is_held_out else read_dataset(config)
+    config = with_encoder(config, dataset.train.inputs)
     dataset = prepare_dataset(dataset, [config])
     say(dataset.describe())
     return config if keeps_path else config.replace({"data.path": None}), dataset
@@ -75,9 +83,19 @@ def _request(config: RunConfig, dataset: Dataset) -> dict[str, Any]:
     return {**settings, **{describe_part(name): value for name, value in dataset.fingerprints.items()}}
 
 
+def _earlier_request(out: Path) -> dict[str, Any]:
+    with reading(out / _REQUEST):
+        return json.loads((out / _REQUEST).read_bytes()) if (out / _REQUEST).is_file() else {}
+
+
+def defaults_in(out: Path) -> dict[str, Any] | None:
+    """The defaults under which the training in that folder began, so that its command still means the same."""
+    earlier = _earlier_request(out)
+    return former_defaults(earlier["task"], request_version(earlier)) if earlier else None
+
+
 def _refuse_other_content(out: Path, request: dict[str, Any]) -> None:
-    if (out / _REQUEST).is_file():
-        earlier = json.loads((out / _REQUEST).read_bytes())
+    if earlier := _earlier_request(out):
         if changed := [key for key, value in request.items() if earlier.get(key, value) != value]:
             raise InputError(
                 f"{out} holds another training, which differs in: {listing(changed)}. "
@@ -102,7 +120,8 @@ def _claim(out: Path, request: dict[str, Any]) -> Iterator[None]:
         raise InputError(f"Cannot write to {out} ({error.strerror}). Choose another --out.") from None
     try:
         _refuse_other_content(out, request)
-        write_file(out / _REQUEST, json_bytes(request))
+        if not (out / _REQUEST).exists():
+            write_file(out / _REQUEST, json_bytes({"format_version": FORMAT_VERSION, **request}))
         yield
     except BaseException:
         if not (out / _CHECKPOINT).exists() and not is_model_folder(out):
@@ -110,8 +129,10 @@ def _claim(out: Path, request: dict[str, Any]) -> Iterator[None]:
             (out / _REQUEST).unlink(missing_ok=True)
         raise
     finally:
-        (out / _LOCK).unlink(missing_ok=True)
         lock.release()
+        # Only now, since Windows deletes no open file.
+        with suppress(OSError):
+            (out / _LOCK).unlink()
 
 
 def _save_checkpoint(run: ShrinkingRun, path: Path) -> None:
@@ -126,8 +147,7 @@ def _save_checkpoint(run: ShrinkingRun, path: Path) -> None:
 def _start_or_resume(config: RunConfig, dataset: Dataset, path: Path | None, console: Console) -> ShrinkingRun:
     if path is None or not path.exists():
         return ShrinkingRun(config, dataset)
-    saved = torch.load(path, map_location="cpu", weights_only=True)
-    if "best_readings" not in saved["trainer"]:
+    if not (saved := upgrade_checkpoint(torch.load(path, map_location="cpu", weights_only=True))):
         console.print("The checkpoint is from an earlier release, so the training starts again.")
         return ShrinkingRun(config, dataset)
     run = ShrinkingRun(config.replace({key: saved["config"][key] for key in config.keys_with(Role.RESOLVED)}), dataset)

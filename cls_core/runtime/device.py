@@ -1,5 +1,6 @@
 """Where and in what precision a model runs."""
 
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -18,22 +19,58 @@ _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _CUDA_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
+def _has_kernels_for(card: int) -> bool:
+    """A binary runs on later cards of its own major version, and intermediate code on all later ones."""
+    capability = torch.cuda.get_device_capability(card)
+    for kind, number, suffix in re.findall(r"(sm|compute)_(\d+)(a?)", " ".join(torch.cuda.get_arch_list())):
+        built = divmod(int(number), 10)
+        if built == capability or (
+            built < capability and not suffix and (kind == "compute" or built[0] == capability[0])
+        ):
+            return True
+    # AMD's cards have other names, and are taken on trust.
+    return torch.version.hip is not None
+
+
+def usable_gpus() -> list[int]:
+    """The cards that torch can run on. `device_count` alone also counts those under too old a driver."""
+    return list(filter(_has_kernels_for, range(torch.cuda.device_count()))) if torch.cuda.is_available() else []
+
+
 def available_devices() -> list[str]:
-    cards = [f"cuda:{index}" for index in range(torch.cuda.device_count())] if torch.cuda.is_available() else []
-    return ["cpu", *["mps"] * torch.backends.mps.is_available(), *["cuda"] * bool(cards), *cards]
+    cards = usable_gpus()
+    return [
+        "cpu",
+        *["mps"] * torch.backends.mps.is_available(),
+        *["cuda"] * (0 in cards),
+        *(f"cuda:{n}" for n in cards),
+    ]
+
+
+def why_gpus_are_unused() -> str:
+    """Empty where torch can use every card of this machine."""
+    version = f"torch {torch.__version__}"
+    if not torch.backends.cuda.is_built():
+        return f"{version} is built without CUDA. Install a CUDA build" if shutil.which("nvidia-smi") else ""
+    if len(usable_gpus()) == torch.cuda.device_count():
+        return ""
+    if torch.cuda.is_available():
+        return f"{version} has no kernels for it. Install a build of torch that lists its compute capability"
+    return f"its driver is too old for {version}. Update the driver, or install a torch for an older CUDA"
 
 
 @cache
 def mention_unusable_gpu() -> None:
     """Once for each process."""
-    if not torch.backends.cuda.is_built() and shutil.which("nvidia-smi"):
-        say(f"This machine has NVIDIA's driver, but torch {torch.__version__} is built without CUDA: using the CPU.")
+    if reason := why_gpus_are_unused():
+        say(f"A GPU of this machine is not used, since {reason}.")
 
 
 def choose_device(name: str) -> torch.device:
     if name == "auto":
         mention_unusable_gpu()
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        cards = usable_gpus()
+        return torch.device("cpu" if not cards else f"cuda:{cards[0]}" if cards[0] else "cuda")
     if name not in (available := available_devices()):
         raise InputError(f"The device {name} is not on this machine. Choose auto, {', '.join(available)}.")
     return torch.device(name)

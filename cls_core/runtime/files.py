@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -24,10 +25,29 @@ def remove(path: Path) -> None:
 
 
 @contextmanager
+def naming_disk_errors(path: Path) -> Iterator[None]:
+    """safetensors and tokenizers report a full disk by errors of their own, which are none of Python's."""
+    try:
+        yield
+    except Exception as error:
+        if number := re.search(r"\(os error (\d+)\)", str(error)):
+            raise OSError(int(number[1]), os.strerror(int(number[1])), str(path)) from error
+        raise
+
+
+def flush(path: Path) -> None:
+    """Put a file or a folder's files on the disk, so that they survive a power cut."""
+    for file in [path, *path.rglob("*")]:
+        if file.is_file():
+            with file.open("rb+") as handle:
+                os.fsync(handle.fileno())
+
+
+@contextmanager
 def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
     """Yield a path to build a file or folder at; it takes `path`'s place only if the block ends well.
 
-    If `durable`, it is on the disk by then, and so survives a power cut too.
+    It is for a path that the caller holds a lock on: the draft has a fixed name, so that a kill leaves no litter.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     draft, old = _partial(path), _partial(path, ".old")
@@ -35,10 +55,8 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
     remove(old)
     try:
         yield draft
-        for file in [draft, *draft.rglob("*")]:
-            if durable and file.is_file():
-                with file.open("rb+") as handle:
-                    os.fsync(handle.fileno())
+        if durable:
+            flush(draft)
         if draft.is_dir() and path.is_dir():
             path.rename(old)
         draft.replace(path)
@@ -52,12 +70,16 @@ def write_file(path: Path, content: bytes) -> None:
         draft.write_bytes(content)
 
 
-def write_folder(folder: Path, files: Mapping[str, Any]) -> None:
+def write_files(folder: Path, files: Mapping[str, Any]) -> None:
     """`files` holds bytes, or anything with a buffer, by relative name."""
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+
+
+def write_folder(folder: Path, files: Mapping[str, Any]) -> None:
     with replacing(folder) as draft:
-        for name, content in files.items():
-            (draft / name).parent.mkdir(parents=True, exist_ok=True)
-            (draft / name).write_bytes(content)
+        write_files(draft, files)
 
 
 def read_folder(folder: Path) -> dict[str, bytes]:
@@ -86,3 +108,8 @@ def json_bytes(value: Any) -> bytes:
 def digest(value: Any) -> str:
     """A short name for JSON-like content that is the same in every process."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

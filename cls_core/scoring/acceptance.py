@@ -43,23 +43,28 @@ class Rule:
 class Acceptance:
     """What is kept of a model's held-out predictions. It holds no text."""
 
+    # Near-duplicates, and the rows of one group, count as one.
     rows: int
     familiarity: float
     # From the most to the least coverage.
     levels: list[Level]
 
     @classmethod
-    def of(cls, outcomes: Outcomes, is_right: np.ndarray) -> "Acceptance | None":
-        """None for a problem whose predictions have no certainty."""
+    def of(cls, outcomes: Outcomes, is_right: np.ndarray, groups: np.ndarray | None = None) -> "Acceptance | None":
+        """None for a problem whose predictions have no certainty. Rows with equal `groups` count as one."""
+        groups = np.arange(len(is_right)) if groups is None else groups
         if outcomes.certainty is None or outcomes.familiarity is None:
             return None
         familiarity, levels = float(np.quantile(outcomes.familiarity, _UNFAMILIAR_SHARE, method="lower")), []
         for certainty in np.unique(np.quantile(outcomes.certainty, np.arange(_LEVELS) / _LEVELS, method="lower")):
             accepted = Rule(certainty, familiarity).accepts(outcomes.certainty, outcomes.familiarity)
-            count, right = int(accepted.sum()), int(is_right[accepted].sum())
-            bound = float(betaincinv(right, count - right + 1, (1 - CONFIDENCE) / _LEVELS)) if right else 0.0
-            levels.append(Level(float(certainty), count / len(is_right), right / max(count, 1), bound))
-        return cls(len(is_right), familiarity, levels)
+            _, group_of, sizes = np.unique(groups[accepted], return_inverse=True, return_counts=True)
+            precision = float(is_right[accepted].sum() / max(accepted.sum(), 1))
+            # The promise must hold both for new rows as they come, repeats included, and for new groups.
+            right = min(precision * len(sizes), float(is_right[accepted] @ (1 / sizes[group_of])))
+            bound = float(betaincinv(right, len(sizes) - right + 1, (1 - CONFIDENCE) / _LEVELS)) if right else 0.0
+            levels.append(Level(float(certainty), float(accepted.mean()), precision, bound))
+        return cls(len(np.unique(groups)), familiarity, levels)
 
     def rule(self, precision: float) -> Rule:
         """The one that accepts most among those that keep the precision."""

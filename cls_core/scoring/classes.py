@@ -96,8 +96,8 @@ class Classes(Problem):
         return 1 / calibration.temperature, 0.0
 
     def evidence(self, scores: np.ndarray) -> np.ndarray:
-        """The log-odds of the first row's likeliest label."""
-        chances = scores[:, scores[0].argmax()].clip(1e-12, 1 - 1e-12)
+        """The log-odds."""
+        chances = scores.clip(1e-12, 1 - 1e-12)
         return np.log(chances / (1 - chances))
 
     def fit_temperature(self, logits: np.ndarray, targets: np.ndarray) -> float:

@@ -14,6 +14,7 @@ from cls_core.runtime.files import digest
 from cls_core.scoring.classes import Classes
 from cls_core.scoring.metrics import ratio
 from cls_core.scoring.problem import FurtherMetric, Outcomes, Problem
+from cls_core.scoring.single_label import SingleLabel
 
 
 def _weighted_f1(problem: Problem, outcomes: Outcomes, targets: np.ndarray) -> float:
@@ -23,12 +24,13 @@ def _weighted_f1(problem: Problem, outcomes: Outcomes, targets: np.ndarray) -> f
 
 
 def _ranking(name: str, problem: Problem, outcomes: Outcomes, targets: np.ndarray) -> float:
-    """The mean over the labels that some of the rows have and some lack. Of two classes, the second counts."""
+    """The mean over the labels that some of the rows have and some lack. Of two classes, the positive one's."""
     from sklearn import metrics
 
     assert outcomes.scores is not None
     true = problem.dense(targets)
-    labels = [1] if problem.outputs == 2 and not problem.takes_several else range(problem.outputs)
+    positive = problem.positive if isinstance(problem, SingleLabel) else None
+    labels = range(problem.outputs) if positive is None else [positive]
     function = getattr(metrics, f"{name}_score")
     found = [function(true[:, label], outcomes.scores[:, label]) for label in labels if np.ptp(true[:, label])]
     return float(np.mean(found or [0.5]))

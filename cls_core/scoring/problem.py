@@ -27,6 +27,8 @@ class Calibration:
 
 
 UNCALIBRATED = Calibration(1.0, 0.5)
+# A label that training lacked has the probability 0, which scikit-learn's `log_loss` clips to the same value.
+_LOSS_OF_THE_IMPOSSIBLE = -np.log(np.finfo(float).eps)
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,7 @@ class HeldOut:
 
     outcomes: Outcomes
     targets: np.ndarray
+    groups: np.ndarray
     calibration: Calibration
 
 
@@ -121,6 +124,16 @@ class Problem(ABC):
 
     def with_unseen_as_known(self) -> Self:
         return self
+
+    def with_positive(self, asked: Label | None, targets: np.ndarray) -> Self:
+        """With the class that `data.positive` names, or else the rarer of two in these targets."""
+        if asked is not None:
+            raise InputError("data.positive is for single-label data with two classes, and this is not. Remove it.")
+        return self
+
+    def metric_notes(self) -> list[str]:
+        """What a reader must know to understand the scores."""
+        return []
 
     @abstractmethod
     def encode(self, cells: Sequence[Any], place: Place) -> np.ndarray: ...
@@ -222,9 +235,9 @@ class Problem(ABC):
         """1 for probabilities, and the standard deviation of a regression's targets."""
         return self.output_scale(UNCALIBRATED)[0]
 
-    @abstractmethod
     def evidence(self, scores: np.ndarray) -> np.ndarray:
-        """For each row, how strongly it speaks for the first row's answer."""
+        """One output's scores on a scale where the effects of words add up."""
+        return scores
 
     @abstractmethod
     def doubts(self, scores: np.ndarray, targets: np.ndarray) -> np.ndarray:
@@ -251,7 +264,10 @@ class Problem(ABC):
         metric: str | None = None,
         familiarity: np.ndarray | None = None,
     ) -> Outcomes:
-        scores, losses = self.scores(logits.astype(float), calibration), self.row_losses(logits, self.dense(targets))
+        scores = self.scores(logits.astype(float), calibration)
+        losses = self.row_losses(logits / calibration.temperature, self.dense(targets))
+        rows, labels = self.memberships(targets)
+        np.add.at(losses, rows[labels >= self.outputs], _LOSS_OF_THE_IMPOSSIBLE / self.decisions_per_row)
         credits = -losses if metric == "loss" else self._credits(scores, targets, metric)
         kept = scores if self.further and self.further.needs_scores else None
         predicted, certainty = self.decide(scores, calibration), self.certainty(scores, calibration)

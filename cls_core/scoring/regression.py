@@ -81,9 +81,6 @@ class Regression(Problem):
     def soft_targets(self, scores: np.ndarray) -> np.ndarray:
         return self.dense(scores[:, 0])
 
-    def evidence(self, scores: np.ndarray) -> np.ndarray:
-        return scores[:, 0]
-
     def doubts(self, scores: np.ndarray, targets: np.ndarray) -> np.ndarray:
         """A half where a row is off by three times the usual error."""
         errors = np.abs(scores[:, 0] - targets)

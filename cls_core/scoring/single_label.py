@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from scipy.special import softmax
 
 from cls_core.config.sections import Train
+from cls_core.runtime.errors import InputError, listing
 from cls_core.scoring.classes import Classes
 from cls_core.scoring.metrics import Counts, ratio
 from cls_core.scoring.problem import UNCALIBRATED, Calibration
-from cls_core.scoring.spelling import Place, label_key
+from cls_core.scoring.spelling import Label, Place, label_key
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -30,9 +31,26 @@ class SingleLabel(Classes):
     metrics = ("accuracy", "macro_f1", "micro_f1", "kappa", "mcc", "loss")
     probe_freedom = 3.0
 
+    # Of two classes, the number of the one that is looked for.
+    positive: int | None = None
+
     @classmethod
     def learn(cls, cells: Sequence[Any], source: str, place: Place, separator: str | None = None) -> Self:
         return cls().with_labels_of(cells, source)
+
+    def with_positive(self, asked: Label | None, targets: np.ndarray) -> Self:
+        if self.outputs != 2:
+            return super().with_positive(asked, targets)
+        first, second = self.support(targets)
+        positive = int(second <= first) if asked is None else self.positions.get(label_key(asked), 2)
+        if positive >= 2:
+            raise InputError(f"data.positive: there is no class {asked!r}. Choose from {listing(self.names)}.")
+        return replace(self, positive=positive)
+
+    def metric_notes(self) -> list[str]:
+        if self.positive is None or not self.further or self.further.name != "average_precision":
+            return []
+        return [f"average_precision is that of the class {self.names[self.positive]!r} (see data.positive)."]
 
     def encode(self, cells: Sequence[Any], place: Place) -> np.ndarray:
         return np.array([self.positions[label_key(cell)] for cell in cells], dtype=np.int64)
@@ -106,7 +124,7 @@ class SingleLabel(Classes):
         }
 
     def _credits(self, scores: np.ndarray, targets: np.ndarray, metric: str | None) -> np.ndarray:
-        errors = np.square(scores - self.dense(targets)).sum(axis=1) / 2
+        errors = (np.square(scores - self.dense(targets)).sum(axis=1) + (targets >= self.outputs)) / 2
         if metric == "macro_f1":
             weights = 1 / np.bincount(targets)[targets]
             errors *= weights / weights.mean()

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
 from scipy.special import stdtrit
@@ -28,14 +29,18 @@ def smooth_scorer(outcomes: Outcomes, _targets: np.ndarray) -> float:
     return float(outcomes.credits.mean())
 
 
-def _resampled_variance(statistic: Callable[[np.ndarray], float], rows: np.ndarray) -> float:
-    random = np.random.default_rng(0)
-    return float(np.nanvar([statistic(random.choice(rows, len(rows))) for _ in range(_RESAMPLES)], ddof=1))
+def _resampled_variance(statistic: Callable[[np.ndarray], float], groups: np.ndarray) -> float:
+    """Whole groups are drawn, since the repeats of a text, or one customer's rows, are no further evidence."""
+    _, group_of, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    random, rows, count = np.random.default_rng(0), np.arange(len(groups)), len(sizes)
+    draws = (np.bincount(random.integers(count, size=count), minlength=count) for _ in range(_RESAMPLES))
+    variance = np.nanvar([statistic(rows.repeat(times[group_of])) for times in draws], ddof=1)
+    return float(variance) * count / max(count - 1, 1)
 
 
-def standard_error(outcomes: Outcomes, targets: np.ndarray, scorer: Scorer) -> float:
+def standard_error(outcomes: Outcomes, targets: np.ndarray, groups: np.ndarray, scorer: Scorer) -> float:
     """Of one model's score, had other rows been drawn."""
-    return _resampled_variance(lambda rows: scorer(outcomes.take(rows), targets[rows]), np.arange(len(targets))) ** 0.5
+    return _resampled_variance(lambda rows: scorer(outcomes.take(rows), targets[rows]), groups) ** 0.5
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,17 @@ class Difference:
     theirs: Sequence[Outcomes]
     targets: np.ndarray
     scorer: Scorer
+    # Rows with equal numbers count as one. Left out, every row stands alone.
+    groups: np.ndarray | None = None
+
+    @cached_property
+    def _groups(self) -> np.ndarray:
+        """Numbered from 0, without gaps."""
+        return np.arange(len(self.targets)) if self.groups is None else np.unique(self.groups, return_inverse=True)[1]
+
+    @property
+    def group_count(self) -> int:
+        return int(self._groups.max()) + 1
 
     def _by_seed(self, rows: np.ndarray) -> np.ndarray:
         scores = [
@@ -65,7 +81,7 @@ class Difference:
     def _variances(self) -> tuple[float, float]:
         """From the seeds, and from the draw of the rows."""
         seeds = len(self._observed)
-        from_rows = _resampled_variance(lambda rows: self._by_seed(rows).mean(), np.arange(len(self.targets)))
+        from_rows = _resampled_variance(lambda rows: self._by_seed(rows).mean(), self._groups)
         return float(self._observed.var(ddof=1)) / seeds if seeds > 1 else 0.0, from_rows
 
     @property
@@ -79,27 +95,52 @@ class Difference:
         """
         if not self.error:
             return self.value, self.value
-        counts = (len(self._observed), len(self.targets))
+        counts = (len(self._observed), self.group_count)
         freedom = self.error**4 / sum(v**2 / max(n - 1, 1) for v, n in zip(self._variances, counts, strict=True))
         margin = float(stdtrit(freedom, 1 - 0.025 / max(contenders, 1))) * self.error
         return self.value - margin, self.value + margin
 
     @cached_property
     def without_best_row(self) -> "Difference":
-        """Without the one row that favours ours most."""
-        runs, everyone = [*self.ours, *self.theirs], np.arange(len(self.targets))
+        """Without the one row that favours ours most, and the rest of its group."""
+        runs, groups = [*self.ours, *self.theirs], self._groups
         # Rows with the same target and predictions have the same effect, unless the score is the loss.
-        patterns = np.column_stack([self.targets, *(run.predicted for run in runs)])
-        rows = np.unique(patterns, axis=0, return_index=True)[1]
-        rows, most = (rows, _MOST_ROWS_LEFT_OUT) if runs[0].scores is None else (everyone, _MOST_RANKED_ROWS_LEFT_OUT)
+        largest_first = np.argsort(-np.bincount(groups)[groups], kind="stable")
+        patterns = np.column_stack([self.targets, *(run.predicted for run in runs)])[largest_first]
+        rows, most = largest_first[np.unique(patterns, axis=0, return_index=True)[1]], _MOST_ROWS_LEFT_OUT
+        if runs[0].scores is not None:
+            rows, most = largest_first, _MOST_RANKED_ROWS_LEFT_OUT
         rows = rows[np.argsort(-np.max([run.losses[rows] for run in runs], axis=0))[:most]]
-        by_loss = np.argmax(sum(run.losses for run in self.theirs) - sum(run.losses for run in self.ours))
-        best = min([*rows, by_loss], key=lambda row: self._by_seed(np.delete(everyone, row)).mean())
-        rest = np.delete(everyone, best)
+        saved_loss = np.bincount(groups, sum(run.losses for run in self.theirs) - sum(run.losses for run in self.ours))
+        rests = (np.flatnonzero(groups != group) for group in np.union1d(groups[rows], saved_loss.argmax()))
+        rest = min(rests, key=lambda kept: self._by_seed(kept).mean())
         ours, theirs = ([run.take(rest) for run in side] for side in (self.ours, self.theirs))
-        return replace(self, ours=ours, theirs=theirs, targets=self.targets[rest])
+        return replace(self, ours=ours, theirs=theirs, targets=self.targets[rest], groups=groups[rest])
 
-    def is_gain(self, contenders: int = 1) -> bool:
-        """Whether the interval lies above zero, and still does without any one row."""
-        is_above = len(self.targets) > 1 and self.interval(contenders)[0] > 0
-        return is_above and self.without_best_row.interval(contenders)[0] > 0
+    def judged(self, contenders: int = 1) -> "Gain":
+        """`contenders` is as in `interval`."""
+        if self.group_count < 2:
+            return Gain(self.value)
+        interval = self.interval(contenders)
+        if interval[0] <= 0:
+            return Gain(self.value, interval)
+        rest = self.without_best_row
+        return Gain(self.value, interval, rest.value, rest.group_count > 1 and rest.interval(contenders)[0] > 0)
+
+
+@dataclass(frozen=True)
+class Gain:
+    """One model's advantage over another, in the direction in which more is better."""
+
+    value: float
+    interval: tuple[float, float] | None = None
+    # The least gain that remains when any one row is left out, and whether its interval still lies above zero.
+    without_one_row: float | None = None
+    is_robust: bool = True
+
+    @property
+    def verdict(self) -> Literal["gain", "tie", "loss", "unconfirmed"]:
+        if self.interval is None:
+            return "unconfirmed"
+        low, high = self.interval
+        return "gain" if low > 0 and self.is_robust else "loss" if high < 0 else "tie"

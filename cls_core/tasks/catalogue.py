@@ -27,7 +27,9 @@ def task_for(config: RunConfig) -> Task[Any, Any]:
 
 
 def read_dataset(config: RunConfig) -> Dataset:
-    return sampled(task_for(config).read_dataset(config), config.data.sample_rows)
+    dataset = task_for(config).read_dataset(config)
+    problem = dataset.problem.with_positive(config.data.positive, dataset.train.targets)
+    return sampled(replace(dataset, problem=problem), config.data.sample_rows)
 
 
 def prepare_dataset(dataset: Dataset, configs: Sequence[RunConfig]) -> Dataset:
@@ -47,4 +49,4 @@ def prepare_dataset(dataset: Dataset, configs: Sequence[RunConfig]) -> Dataset:
         targets = (dataset.dev or dataset.train).targets
         logits = problem.ideal_logits(torch.from_numpy(problem.dense(targets))).numpy()
         problem.score(problem.judge(logits, targets, UNCALIBRATED), targets)
-    return replace(dataset, problem=problem)
+    return replace(dataset, problem=problem).with_notes(problem.metric_notes())

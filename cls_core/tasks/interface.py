@@ -13,14 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cls_core.config.schema import RunConfig
+from cls_core.config.schema import ConfigT, RunConfig
 from cls_core.data.dataset import Columns, Dataset, Inputs, Split
 from cls_core.data.reading import Source
 from cls_core.scoring.problem import Problem
 from cls_core.tasks.heads import Head, KernelHead
 
 Batch = Mapping[str, Tensor]
-ConfigT = TypeVar("ConfigT", bound=RunConfig)
 
 
 class Examples(Protocol):
@@ -40,8 +39,8 @@ class Network(nn.Module, ABC):
     head: Head | KernelHead
     # How many vectors lie side by side in the features.
     feature_parts = 1
-    # The width of `frozen_states`, or 0 where there are none to keep.
-    frozen_width = 0
+    # Of `frozen_states`, or 0 where there are none to keep.
+    frozen_bytes_per_token = 0
     # Whether an input's prediction depends on those of other inputs. See `in_context`.
     uses_context = False
 
@@ -136,6 +135,9 @@ class Cost:
     work_per_row: float
     # To train, for each row of the training data.
     training_work_per_row: float
+    feature_width: int = 0
+    # Of the frozen layers' output.
+    kept_bytes_per_row: float = 0
 
 
 NetworkT = TypeVar("NetworkT", bound=Network)
@@ -159,7 +161,8 @@ class Task(ABC, Generic[ConfigT, NetworkT]):
     def cost(self, config: ConfigT, dataset: Dataset) -> Cost: ...
 
     @abstractmethod
-    def build(self, config: ConfigT, dataset: Dataset) -> Setup: ...
+    def build(self, config: ConfigT, dataset: Dataset, trained: np.ndarray) -> Setup:
+        """`trained` holds the indices of the known rows whose labels the run may use."""
 
     @abstractmethod
     def restore(self, config: ConfigT, problem: Problem, folder: Path) -> NetworkT:

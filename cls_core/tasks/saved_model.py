@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cls_core.config.files import read_stored_config
-from cls_core.config.migrations import upgrade
+from cls_core.config.migrations import upgrade_manifest
 from cls_core.config.schema import RunConfig
 from cls_core.data.dataset import Columns
 from cls_core.runtime.errors import InputError, reading
@@ -40,11 +40,6 @@ class Description:
     calibration: Calibration
 
 
-def _manifest_1_to_2(manifest: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 wrote what the machine chose into its one config, and listed no files."""
-    return {**manifest, "exact_config": CONFIG, "sizes": {}}
-
-
 def is_model_folder(folder: Path) -> bool:
     return (folder / MANIFEST).is_file()
 
@@ -58,8 +53,7 @@ def read_description(folder: Path) -> Description:
             "training or search wrote."
         )
     with reading(folder / MANIFEST):
-        manifest = json.loads((folder / MANIFEST).read_bytes())
-        manifest = upgrade(manifest, manifest["format_version"], {1: _manifest_1_to_2}, folder)
+        manifest = upgrade_manifest(json.loads((folder / MANIFEST).read_bytes()), folder)
         for name, size in manifest["sizes"].items():
             # A tokenizer that lacks one of its files still loads, with other rules.
             if not (folder / name).is_file() or (folder / name).stat().st_size < size:

@@ -92,7 +92,7 @@ class _WithStates:
 def with_frozen_states(setup: Setup, runtime: Runtime, cache: Cache) -> Examples:
     """All rows are always computed, in the same batches, so a run gives the same weights with or without a cache."""
     network, examples = setup.network, setup.examples
-    if not 0 < examples.sizes.sum() * network.frozen_width * runtime.dtype.itemsize <= MAX_ENTRY_BYTES:
+    if not 0 < examples.sizes.sum() * network.frozen_bytes_per_token <= MAX_ENTRY_BYTES:
         return examples
 
     def on_cpu(batch: Batch) -> list[Tensor]:

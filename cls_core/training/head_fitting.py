@@ -1,5 +1,6 @@
 """The parts of a training that fit the head instead of stepping: the probe before it, and a final head after it."""
 
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -68,6 +69,7 @@ class HeadFitter:
             sample = sample_rows(self.train.take(np.arange(real)), self.loss.problem, LEAVE_OUT_ROWS)
             indices = np.concatenate([sample, np.arange(real, len(self.rows))[:LEAVE_OUT_ROWS]])
             left_out = leave_out(self._features(indices), parts, self.train.take(indices), len(sample), self.loss)
+            left_out = replace(left_out, rows=self.rows[sample[left_out.rows]])
         ridge = left_out.ridge if left_out else TUNED_RIDGE
         self.network.head = fit_kernel_head(self._features, parts, self.train, self.loss, ridge).to(self.runtime.device)
         return left_out

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cls_core.data.dataset import BLOCK_ROWS, Split
+from cls_core.data.dataset import Split
 from cls_core.data.splitting import leave_out_blocks, sample_rows
 from cls_core.tasks.heads import KernelHead, kernel
 from cls_core.training.loss import Loss
@@ -19,6 +19,17 @@ TUNED_RIDGE = 0.1
 LEAVE_OUT_ROWS = 1500
 # Up to this many rows, each is an anchor. Beyond it a sample is, and all rows still decide the weights.
 _MAX_EXACT_ROWS, _SAMPLED_ANCHORS = 12_000, 6000
+_BLOCK = 1024
+
+
+def anchor_count(rows: int) -> int:
+    return rows if rows <= _MAX_EXACT_ROWS else _SAMPLED_ANCHORS
+
+
+def kernel_head_bytes(rows: int, features: int) -> int:
+    """The memory that a fit takes: its matrix, a few blocks of it, and a few copies of the features."""
+    anchors = anchor_count(rows)
+    return 8 * anchors * (anchors + 3 * _BLOCK) + 4 * features * (rows + 4 * anchors)
 
 
 @dataclass(frozen=True)
@@ -95,7 +106,10 @@ def fit_kernel_head(
     head.anchors = head.directions(features)
     aims, roots = _aims(split, anchor_rows, loss)
     mean = (aims * roots**2).sum(dim=0) / (roots**2).sum()
-    system = kernel(head.anchors, head.anchors).double()
+    # The one large matrix is filled by blocks and factorised in place.
+    system = torch.empty(len(anchor_rows), len(anchor_rows), dtype=torch.float64)
+    for block, directions in zip(system.split(_BLOCK), head.anchors.split(_BLOCK), strict=True):
+        block.copy_(kernel(directions, head.anchors))
     if is_exact:
         system.diagonal().add_(ridge / roots[:, 0] ** 2)
         right = aims - mean
@@ -103,11 +117,13 @@ def fit_kernel_head(
         # The small addition keeps repeated anchors from making the system singular.
         system.mul_(ridge).diagonal().add_(1e-4)
         right = torch.zeros_like(aims)
-        for rows in np.array_split(np.arange(len(split)), -(-len(split) // BLOCK_ROWS)):
+        for rows in np.array_split(np.arange(len(split)), -(-len(split) // _BLOCK)):
             aims, roots = _aims(split, rows, loss)
             likeness = roots * kernel(head.directions(features_of(rows)), head.anchors).double()
             system.addmm_(likeness.T, likeness)
             right.addmm_(likeness.T, roots * (aims - mean))
-    head.weight = torch.cholesky_solve(right, torch.linalg.cholesky(system)).T.float().contiguous()
+    factor = torch.linalg.cholesky(system.T, out=system.T)
+    halfway = torch.linalg.solve_triangular(factor, right, upper=False)
+    head.weight = torch.linalg.solve_triangular(factor.T, halfway, upper=True).T.float().contiguous()
     head.bias = mean.float()
     return head

@@ -80,7 +80,7 @@ class Trainer:
     ) -> None:
         settings, runtime, takes_steps = self.settings, self.runtime, self.config.takes_steps
         runtime.seed(settings.seed)
-        self.setup = task_for(self.config).build(self.config, self.dataset)
+        self.setup = task_for(self.config).build(self.config, self.dataset, rows)
         self.network = self.setup.network.to(runtime.device)
         if pulse:
             self.setup = replace(self.setup, examples=WatchedExamples(self.setup.examples, pulse))
@@ -236,21 +236,20 @@ class Trainer:
             raise WorkFailed("The features of this many rows do not fit the 2 GiB that are kept. Use a part of them.")
         return features
 
-    def _judge(self, readings: np.ndarray, targets: np.ndarray) -> HeldOut:
-        logits, familiarity = readings[:, :-1], readings[:, -1]
-        calibration = self.problem.calibrate(logits, targets, self.settings)
-        return HeldOut(
-            self.problem.judge(logits, targets, calibration, self.goal.metric, familiarity), targets, calibration
-        )
+    def _judge(self, readings: np.ndarray, rows: np.ndarray) -> HeldOut:
+        logits, familiarity, known = readings[:, :-1], readings[:, -1], self.dataset.known
+        calibration = self.problem.calibrate(logits, known.targets[rows], self.settings)
+        outcomes = self.problem.judge(logits, known.targets[rows], calibration, self.goal.metric, familiarity)
+        return HeldOut(outcomes, known.targets[rows], known.groups[rows], calibration)
 
     def held_out(self, rows: np.ndarray | None = None) -> HeldOut | None:
         """Predictions on rows that were not trained on: the given ones, else dev, else by leave-one-out."""
         if rows is not None:
-            return self._judge(self._readings(rows), self.dataset.known.targets[rows])
+            return self._judge(self._readings(rows), rows)
         if self.has_dev:
-            return self._judge(self._best_readings, self.dataset.dev.targets)
+            return self._judge(self._best_readings, self.dataset.dev_rows)
         left = self._left_out
-        return self._judge(np.column_stack([left.logits, left.familiarity]), left.targets) if left else None
+        return self._judge(np.column_stack([left.logits, left.familiarity]), left.rows) if left else None
 
     def _evaluate(self, train_loss: float) -> Evaluation:
         in_warmup = self.config.takes_steps and self.step <= warmup_steps(self.settings, self.total_steps)
@@ -259,7 +258,7 @@ class Trainer:
         )
         if self.has_dev:
             readings, targets = self._readings(self.dataset.dev_rows), self.dataset.dev.targets
-            outcomes = self._judge(readings, targets).outcomes
+            outcomes = self._judge(readings, self.dataset.dev_rows).outcomes
             metrics, smooth = self.problem.score(outcomes, targets), float(outcomes.credits.mean())
             if math.isnan(metrics[self.goal.metric]):
                 raise WorkFailed(f"train.metric: {self.goal.metric} gave NaN on dev. Make it return a number.")
@@ -294,7 +293,7 @@ class Trainer:
             "weights": weights,
             # Sharing the tensors halves the file when the best weights are the current ones.
             "best_weights": weights if self.best is self.history[-1] and self.best_weights else self.best_weights,
-            "best_readings": torch.from_numpy(self._best_readings),
+            "best_outputs": torch.from_numpy(self._best_readings),
             "updater": self.updater.state_dict(),
             "history": [asdict(evaluation) for evaluation in self.history],
             "counters": [self.step, self.examples_seen, self.training_seconds],
@@ -303,6 +302,6 @@ class Trainer:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.network.load_state_dict({**self.network.state_dict(), **state["weights"]})
         self.updater.load_state_dict(state["updater"])
-        self.best_weights, self._best_readings = dict(state["best_weights"]), state["best_readings"].numpy()
+        self.best_weights, self._best_readings = dict(state["best_weights"]), state["best_outputs"].numpy()
         self.history = [Evaluation(**evaluation) for evaluation in state["history"]]
         self.step, self.examples_seen, self.training_seconds = state["counters"]

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from cls_core.config.sections import Train
 from cls_core.data.dataset import Split
+from cls_core.runtime.errors import InputError
 from cls_core.scoring.problem import Problem
 from cls_core.tasks.interface import Batch
 
@@ -44,6 +45,8 @@ class Loss:
         self.class_weights = None if balance is None else torch.tensor(balance, dtype=torch.float32, device=device)
         # Only the ratios of row weights count, so their unit cannot change the learning rate or a penalty.
         self._mean_weight = 1.0 if train.weights is None else float(train.weights.mean())
+        if not self._mean_weight:
+            raise InputError("data.weight: the rows of this run all have the weight 0. Give more rows a weight.")
 
     def labelled(self, split: Split, rows: np.ndarray) -> dict[str, Tensor]:
         """What a batch of these rows needs beside its inputs."""

@@ -17,7 +17,7 @@ from cls_core.config.files import load_config
 from cls_core.config.sections import Train
 from cls_core.data.dataset import Split
 from cls_core.data.texts import Texts
-from cls_core.models.encoders import candidate_encoders
+from cls_core.encoders.catalogue import candidate_encoders
 from cls_core.models.screening import FROZEN, screen_encoder, screen_sample
 from cls_core.scoring.regression import Regression
 from cls_core.tasks.catalogue import read_dataset
@@ -150,6 +150,8 @@ def test_repeated_texts_do_not_flatter_the_screen(text_run):
         ("我的包裹在哪里", "bert-base-chinese"),
         ("Где моя посылка", "xlm-roberta-base"),
         ("Wo ist mein Paket", "paraphrase-multilingual-mpnet-base-v2"),
+        ("Ich habe meine Bestellung nicht erhalten", "gbert-base"),
+        ("東京駅前道路の大型車両", "xlm-roberta-base"),
     ],
 )
 def test_candidates_follow_the_language(text, expected):

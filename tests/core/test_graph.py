@@ -75,7 +75,7 @@ def test_contexts_are_found_once_for_the_largest_k(graph_run, monkeypatch):
     configs = [load_config(None, {**graph_run, "data.neighbours": k}) for k in (3, 9, 5)]
     dataset = prepare_dataset(read_dataset(configs[0]), configs)
     for config in configs:
-        task_for(config).build(config, dataset).examples.batch(np.arange(4))
+        task_for(config).build(config, dataset, np.arange(len(dataset.train))).examples.batch(np.arange(4))
     graph = dataset.train.inputs.graph
     assert asked == [9] and np.array_equal(graph.contexts(3).nodes, find_contexts(graph.adjacency, 3).nodes)
 

@@ -10,8 +10,9 @@ import pytest
 import torch
 from filelock import FileLock
 
-from cls_core.config.files import load_config
+from cls_core.config.files import flatten, load_config
 from cls_core.config.sections import Train
+from cls_core.config.yaml_text import read_yaml
 from cls_core.runtime import files
 from cls_core.runtime.device import Runtime, mention_unusable_gpu
 from cls_core.runtime.errors import Diverged, InputError, OutOfMemory
@@ -20,7 +21,7 @@ from cls_core.training.loop import Trainer
 from cls_core.training.loss import Loss
 from cls_core.training.optimizer import clip_gradients, rate_factor
 from cls_core.training.record import Evaluation, Goal
-from tests.tiny import FAMILIES, command, finish, make_trainer
+from tests.tiny import FAMILIES, ROOT, command, finish, make_trainer
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -203,3 +204,23 @@ def test_a_hub_model_is_pinned_to_its_commit(text_run, encoder, monkeypatch):
         config = {**text_run, "model.name": "we/tiny"} if out == "first" else "first/config.yaml"
         assert train(config, out=out).config.model.revisions == {"we/tiny": "a" * 40}
     assert Path("first/model.safetensors").read_bytes() == Path("again/model.safetensors").read_bytes()
+
+
+def test_a_repeated_command_means_what_it_meant_when_its_folder_was_written(text_run):
+    """Format 1 did not keep near-duplicates together, and so held out other rows."""
+    lines = Path(text_run["data.path"], "train.csv").read_text().splitlines()
+    Path("rows.csv").write_text("\n".join([*lines, *(f"Hello {line}" for line in lines[1:])]))
+    settings = {**text_run, "data.path": "rows.csv"}
+    former = {"data.split_version": 1, "model.pooling": "mean", "model.prefix": ""}
+    first = train(overrides={**settings, **former})
+    request, known_then = (
+        Path("model/request.json"),
+        flatten(read_yaml(ROOT / "tests/stored/v1/mlruns/studies/space/best_config.yaml")),
+    )
+    stored = json.loads(request.read_text())
+    request.write_text(
+        json.dumps(
+            {key: value for key, value in stored.items() if key in known_then.keys() - {"format_version"} or " " in key}
+        )
+    )
+    assert [train(overrides=settings).metrics for _ in range(2)] == [first.metrics] * 2

@@ -8,14 +8,21 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 
 import cls_core
+from cls_core.config.files import parse_config
+from cls_core.runtime.files import read_folder
+from cls_core.tasks.text.backbone import load_backbone
 from tests.search.processes import PATIENCE, free_port, started, tracked_runs, wait_until
-from tests.tiny import command
-from tune.execution.cluster import offline_ray, ray_session
+from tests.tiny import command, pretend_gpus
+from tune.execution.cluster import hub_variables, offline_ray, ray_session
+from tune.execution.trainable import TrainingTrial
+from tune.planning.checks import model_files_in
+from tune.planning.resources import this_machine
 from tune.study.record import Study
 
 
@@ -118,9 +125,41 @@ def test_an_address_without_a_cluster_exits_2(write_space, capsys):
     assert "No Ray cluster answers" in capsys.readouterr().err and not Path("mlruns").exists()
 
 
-def test_our_ray_has_only_the_gpus_that_torch_can_use(monkeypatch):
-    """Left to count for itself, Ray takes Apple Silicon for a GPU."""
-    monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
-    monkeypatch.setattr("ray.init", start := mock.Mock())
+@pytest.mark.parametrize(
+    ("cards", "has_driver", "expected"),
+    [
+        ([], False, (0, None)),
+        ([(9, 0)], False, (0, None)),
+        ([(7, 0)], True, (0, None)),
+        ([(7, 0), (9, 0)], True, (1, "1")),
+    ],
+)
+def test_our_ray_has_only_the_gpus_that_torch_can_use(monkeypatch, cards, has_driver, expected):
+    """Left to count for itself, Ray also takes Apple Silicon for a GPU."""
+    pretend_gpus(monkeypatch, cards, has_driver)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    given = []
+    monkeypatch.setattr(
+        "ray.init", lambda *_, num_gpus, **__: given.append((num_gpus, os.getenv("CUDA_VISIBLE_DEVICES")))
+    )
     with ray_session(None):
-        assert start.call_args.kwargs["num_gpus"] == 0
+        assert given == [expected] and this_machine()[0].gpus == expected[0]
+
+
+def test_the_token_of_a_login_reaches_workers_as_a_secret(monkeypatch):
+    Path("token").write_text("hf_secret")
+    monkeypatch.delenv("HF_TOKEN", raising=False)
+    monkeypatch.setattr("huggingface_hub.constants.HF_TOKEN_PATH", "token")
+    assert hub_variables(secret=True)["HF_TOKEN"] == "hf_secret" and "HF_TOKEN" not in hub_variables(secret=False)
+
+
+def test_a_workers_copy_of_an_encoder_has_its_name_and_its_modules(text_run):
+    folder = shutil.copytree(text_run["model.name"], Path("e5-small-v2").resolve())
+    (folder / "1_Pooling").mkdir()
+    (folder / "1_Pooling/config.json").write_text("{}")
+    files = {name: path.read_bytes() for name, path in model_files_in(folder).items()}
+    worker = SimpleNamespace(folders={str(folder): files}, copies=SimpleNamespace(name="copies"))
+    with mock.patch("ray.get", lambda files: files):
+        config = TrainingTrial._with_local_copies(worker, parse_config({"model.name": str(folder)}))
+    assert load_backbone(config.model).prefix(config.model) == "query: "
+    assert read_folder(Path(config.model.name)) == read_folder(folder) and config.model.name != str(folder)

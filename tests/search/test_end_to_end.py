@@ -125,9 +125,7 @@ def test_the_registered_model_is_served_from_its_bundled_code(searched, study):
     expected = cls_core.load(study.folder / "model", precision="fp32").predict(texts)
     assert served == [pytest.approx(prediction, abs=1e-3) for prediction in expected]
     (requirements,) = Path("mlruns").rglob("requirements.txt")
-    assert (
-        "torch==" in requirements.read_text() and (requirements.parent / "code/cls_core/models/predictor.py").exists()
-    )
+    assert "torch==" in requirements.read_text() and any(requirements.parent.glob("code/cls_core_*/predict.py"))
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Reusing what a study found, and searches on data too large for every trial to see."""
 
+import shutil
 from pathlib import Path
 
 import pandas as pd
@@ -7,7 +8,9 @@ import pytest
 
 import cls_core
 from cls_core import InputError
+from cls_core.config.files import load_config
 from cls_core.tasks.saved_model import read_metrics
+from cls_core.train import train
 from tests.search.conftest import SPACE
 from tests.tiny import command, write_texts
 from tune.planning import checks
@@ -104,3 +107,40 @@ def test_trials_see_a_sample_and_the_winner_all_rows(write_space, monkeypatch, c
     assert read_metrics(result.model_dir)["rows"]["train"] == 300 and result.best_config.data.sample_rows is None
     assert f"Data: {300 if has_dev else 240} train" in capsys.readouterr().err
     assert retrain(result.name, trial=1).models[0].metrics["rows"]["train"] >= 240
+
+
+@pytest.fixture
+def best_config(write_space, texts):
+    """Of a refit whose trial was best after one of its three epochs, since it learns nothing."""
+    shutil.copy(texts() / "train.csv", "rows.csv")
+    search(
+        write_space(base={"train.epochs": 3, "train.lr": 0, "train.head_lr": 0}), data="rows.csv", trials=1, name="s"
+    )
+    fitted = load_config(path := Path("mlruns/studies/s/best_config.yaml"))
+    assert fitted.train.stop_epoch == 1 and fitted.train.temperature and fitted.data.fold_dev
+    return path
+
+
+@pytest.mark.parametrize("change", ["other file", "other rows", "setting", "edit"])
+def test_what_was_fitted_does_not_follow_a_config_to_other_rows_or_settings(best_config, later, change):
+    options = {"other file": {"data": later}, "setting": {"overrides": {"train.epochs": 4}}}.get(change, {})
+    if change == "other rows":
+        shutil.copy(later, "rows.csv")
+    if change == "edit":
+        best_config.write_text(best_config.read_text().replace("epochs: 3", "epochs: 4"))
+    trained = train(best_config, **options)
+    assert len(trained.metrics["history"]) == (4 if change in ("setting", "edit") else 3)
+    assert trained.metrics["dev"] and trained.config.train.temperature is None
+
+
+def test_the_same_rows_elsewhere_keep_what_was_fitted_and_the_user_overrules_it(best_config, later):
+    same = train(best_config, data=shutil.copy("rows.csv", "copy.csv"), out="same", overrides={"train.threads": 1})
+    assert same.config.train.temperature == load_config(best_config).train.temperature and "dev" not in same.metrics
+    asked = train(best_config, data=later, overrides={"data.fold_dev": True, "train.temperature": 2}).config
+    assert (asked.data.fold_dev, asked.train.temperature, asked.train.stop_epoch) == (True, 2, None)
+
+
+def test_retraining_takes_a_frame_and_speaks_of_no_test_that_there_never_was(write_space, later, capsys):
+    search(write_space(base={"data.sample_rows": 20}), data=later, trials=1, name="s")
+    (model,) = retrain("s", data=pd.read_csv(later).head(50)).models
+    assert sum(model.metrics["rows"].values()) == 50 and "To keep it" not in capsys.readouterr().err

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 import cls_core
 from benchmarks.generated_graph import write_graph
-from cls_core.runtime.errors import InputError
+from cls_core.runtime.errors import InputError, Problems
 from cls_core.tasks.catalogue import read_dataset
 from cls_core.train import train
 from tests.search.processes import tracked_runs
@@ -22,6 +22,7 @@ from tune.execution.worker import Worker
 from tune.planning import encoders
 from tune.planning.checks import make_plan
 from tune.planning.request import Request
+from tune.planning.search_file import read_search_file
 from tune.search import search
 from tune.stages.agenda import Agenda, Stage
 from tune.stages.choose import Choose
@@ -196,3 +197,14 @@ def test_a_trial_that_is_slower_than_estimated_does_not_hold_up_the_search(write
     trials = search(write_space({"train.lr": [0.001, 0.01]}, trials="auto", pruner="none")).trials
     states = {trial.config.train.lr: trial.state for trial in trials}
     assert states == {0.003: State.COMPLETE, 0.001: State.COMPLETE, 0.01: State.PRUNED}
+
+
+def test_base_on_german_text_reads_german(monkeypatch):
+    rows = "".join(f"Wo ist das Paket mit der Nummer {n} geblieben,{'ab'[n % 2]}\n" for n in range(20))
+    (path := Path("german.csv")).write_text(f"text,label\n{rows}")
+    monkeypatch.setattr("transformers.utils.cached_file", lambda *_: "commit/config.json")
+    file = read_search_file(
+        Request("bert_cls.yaml", path, overrides={"search.screen": False, "model.pooling": "mean"}), Problems()
+    )
+    chosen = encoders.choose_encoders(file, read_dataset(file.space.base), None)
+    assert "multilingual" in chosen.space.base.model.name

@@ -12,10 +12,11 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import cls_core
+from cls_core.runtime.device import usable_gpus
 from cls_core.runtime.errors import InputError, first_line
 from cls_core.runtime.patching import attribute, environment
 from tune.execution.stopping import Stopping
-from tune.planning.resources import Node, this_machine
+from tune.planning.resources import Node
 
 _CLUSTER_SWITCH = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 _CONNECT_SECONDS = 5
@@ -39,7 +40,11 @@ def is_ray_running() -> bool:
 
 def hub_variables(secret: bool) -> dict[str, str]:
     """The Hugging Face settings that workers need: those that could hold a credential, or all the others."""
+    from huggingface_hub import get_token
+
     ours = {k: v for k, v in os.environ.items() if k.startswith("HF_") and k not in _LOCAL_HF_VARIABLES}
+    # `hf auth login` keeps its token in a file of the driver's.
+    ours.update({"HF_TOKEN": token} if secret and (token := get_token()) else {})
     return {k: v for k, v in ours.items() if secret != (bool(_PLAIN_HF_VARIABLE.fullmatch(k)) and "@" not in v)}
 
 
@@ -105,9 +110,14 @@ def _start() -> None:
     """With the GPUs that torch can use. Ray would also count Apple's, and those of a torch without CUDA."""
     import ray
 
-    gpus = int(this_machine()[0].gpus)
-    with environment(_NO_SPARE_WORKERS):
-        ray.init("local", num_gpus=gpus, include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
+    cards, visible = usable_gpus(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    # Ray hands out the first of the visible cards, and those may be the ones that torch has no kernels for.
+    named = [visible.split(",")[card] if visible else str(card) for card in cards]
+    chosen = {} if cards == list(range(len(cards))) else {"CUDA_VISIBLE_DEVICES": ",".join(named)}
+    with environment({**_NO_SPARE_WORKERS, **chosen}):
+        ray.init(
+            "local", num_gpus=len(cards), include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR
+        )
 
 
 def _join(address: str) -> None:

@@ -61,7 +61,8 @@ class TrainingTrial(tune.Trainable):
         changes = {}
         for key, value in config.flat().items():
             if isinstance(value, str) and value in self.folders:
-                changes[key] = str(copy := Path(self.copies.name) / digest(value))
+                # Under its own name, which may be all that tells the encoder's prefix.
+                changes[key] = str(copy := Path(self.copies.name, digest(value), Path(value).name))
                 if not copy.exists():
                     write_folder(copy, ray.get(self.folders[value]))
         return config.replace(changes)

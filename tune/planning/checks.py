@@ -1,6 +1,5 @@
 """Every check that can be made before Ray starts. What passes them is a `Plan`."""
 
-import hashlib
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +9,7 @@ from cls_core.config.schema import RunConfig
 from cls_core.data.dataset import SPLIT_NAMES, Dataset
 from cls_core.data.splitting import sampled
 from cls_core.runtime.errors import InputError, Problems
-from cls_core.runtime.files import digest
+from cls_core.runtime.files import digest, file_digest
 from cls_core.tasks.catalogue import prepare_dataset, read_dataset
 from cls_core.tasks.saved_model import is_model_folder
 from tune.planning.encoders import Encoders, choose_encoders
@@ -28,20 +27,23 @@ _TRIAL_ROWS = 10_000
 
 def model_files_in(folder: Path) -> dict[str, Path]:
     """What loading reads, by relative name. Optimizer states and other formats of the weights are left behind."""
-    found = folder.rglob("*") if is_model_folder(folder) else folder.iterdir()
+    # sentence-transformers keeps each of its modules in a numbered folder.
+    found = folder.rglob("*") if is_model_folder(folder) else [*folder.iterdir(), *folder.glob("[0-9]*_*/*")]
     files = sorted(file for file in found if file.is_file() and not file.name.startswith("."))
     skipped = {".pt", ".pth", ".h5", ".msgpack", ".ot", ".onnx", ".py", ".md"}
-    if any(file.suffix == ".safetensors" for file in files):
-        skipped.add(".bin")
-    return {file.relative_to(folder).as_posix(): file for file in files if file.suffix not in skipped}
+    converted = {file.parent for file in files if file.suffix == ".safetensors"}
+    files = [
+        file
+        for file in files
+        if file.suffix not in skipped and not (file.suffix == ".bin" and file.parent in converted)
+    ]
+    return {file.relative_to(folder).as_posix(): file for file in files}
 
 
 def _folder_digest(folder: Path) -> str:
-    hashes = {}
-    for name, path in model_files_in(folder).items():
-        with path.open("rb") as file:
-            hashes[name] = hashlib.file_digest(file, "sha256").hexdigest()
-    return digest(hashes)
+    """Of an encoder, only the files at its top count: they hold its weights and list its modules."""
+    files, is_ours = model_files_in(folder), is_model_folder(folder)
+    return digest({name: file_digest(path) for name, path in files.items() if is_ours or path.parent == folder})
 
 
 def _configs_to_check(space: Space, interior: bool = False) -> list[RunConfig]:

@@ -4,8 +4,10 @@ from dataclasses import dataclass, replace
 
 from cls_core.config.files import anchor_path
 from cls_core.config.schema import REVISIONS, RunConfig, TextConfig
+from cls_core.config.sections import AUTO
 from cls_core.data.dataset import Dataset
-from cls_core.models.encoders import candidate_encoders, is_downloaded, with_revisions
+from cls_core.encoders.catalogue import candidate_encoders
+from cls_core.encoders.hub import is_downloaded, with_encoder
 from cls_core.runtime.cli import say
 from cls_core.runtime.errors import InputError
 from cls_core.tasks.catalogue import task_for
@@ -13,7 +15,7 @@ from tune.planning.search_file import SearchFile
 from tune.study.definition import Definition
 from tune.study.space import Space
 
-_NAME = "model.name"
+_NAME, _POOLING = "model.name", "model.pooling"
 
 
 @dataclass(frozen=True)
@@ -26,8 +28,8 @@ class Encoders:
     downloaded_bytes: int = 0
 
 
-def _wanted(file: SearchFile, dataset: Dataset) -> list[str]:
-    asked, base = file.settings.screen, file.space.base
+def _wanted(file: SearchFile, base: RunConfig, dataset: Dataset) -> list[str]:
+    asked = file.settings.screen
     if asked is False or (asked is None and not file.asks_for_screen):
         return []
     if not isinstance(base, TextConfig) or not base.model.pretrained:
@@ -51,15 +53,24 @@ def _why_unusable(config: RunConfig, dataset: Dataset) -> str | None:
 
 def choose_encoders(file: SearchFile, dataset: Dataset, stored: Definition | None) -> Encoders:
     """One that cannot be fetched, or cannot read the data, is skipped and named."""
-    base, wanted = file.space.base, _wanted(file, dataset)
-    names, notes, downloaded = [], [], 0
-    if wanted and stored and stored.encoders:
-        # What could be fetched may differ from day to day, and the study's space must not.
-        names, wanted = stored.encoders, []
-    searched = next((d.choices or [] for d in file.space.dimensions if d.key == _NAME), [])
+    base, inputs = file.space.base, dataset.train.inputs
     if stored and REVISIONS in stored.base and REVISIONS in base.flat():
-        base = base.replace({REVISIONS: {**stored.base[REVISIONS], **base.flat()[REVISIONS]}})
-    base = with_revisions(base, [*names, *wanted, *searched])
+        # What `auto` means, or could be fetched, may differ from day to day, and the study must not.
+        name = stored.base[_NAME] if base.flat()[_NAME] == AUTO else base.flat()[_NAME]
+        base = base.replace({_NAME: name, REVISIONS: {**stored.base[REVISIONS], **base.flat()[REVISIONS]}})
+    base = with_encoder(base, inputs)
+    names, wanted, notes, downloaded = [], _wanted(file, base, dataset), [], 0
+    if wanted and stored and stored.encoders:
+        names, wanted = stored.encoders, []
+    # A space that is left to the screen holds base's own name until the encoders are put in.
+    dimensions = [
+        replace(d, choices=[base.flat()[_NAME] if name == AUTO else name for name in d.choices or []])
+        if d.key == _NAME
+        else d
+        for d in file.space.dimensions
+    ]
+    searched = next((d.choices or [] for d in dimensions if d.key == _NAME), [])
+    base = with_encoder(base, inputs, [*names, *wanted, *searched])
     for name in wanted:
         config, is_new = base.replace({_NAME: name}), not is_downloaded(name)
         if is_new:
@@ -70,10 +81,12 @@ def choose_encoders(file: SearchFile, dataset: Dataset, stored: Definition | Non
         names.append(name)
         downloaded += is_new * 4 * task_for(config).cost(config, dataset).parameters
 
-    dimensions = list(file.space.dimensions)
     if file.asks_for_screen and _NAME not in file.pinned:
         dimensions = [replace(d, choices=names) if d.key == _NAME else d for d in dimensions if names or d.key != _NAME]
         if names and base.flat()[_NAME] not in names and (reason := _why_unusable(base, dataset)):
             base = base.replace({_NAME: names[0]})
             notes.append(f"Base uses {names[0]}, since {reason}.")
+    if _POOLING in file.space.keys and base.flat()[_POOLING] == AUTO and not _why_unusable(base, dataset):
+        # By its own name, so that Optuna can place base among the choices.
+        base = base.replace({_POOLING: task_for(base).simplify(base, dataset).flat()[_POOLING]})
     return Encoders(names, Space(base, dimensions), notes, downloaded)

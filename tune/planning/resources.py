@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from cls_core.config.sections import Train
+from cls_core.runtime.device import mention_unusable_gpu, usable_gpus
 from cls_core.runtime.errors import InputError, listing
 from tune.study.settings import SearchSettings
 
@@ -56,10 +57,9 @@ class Placement:
 
 
 def this_machine() -> list[Node]:
-    import torch
-
+    mention_unusable_gpu()
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return [Node("this machine", cpus, torch.cuda.device_count())]
+    return [Node("this machine", cpus, len(usable_gpus()))]
 
 
 def _default_cpus(settings: SearchSettings, gpu: float, nodes: Sequence[Node]) -> float:

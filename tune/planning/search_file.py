@@ -16,8 +16,9 @@ from cls_core.config.files import (
     is_run_config,
     parse_config,
     run_settings,
+    with_defaults,
 )
-from cls_core.config.migrations import upgrade_settings
+from cls_core.config.migrations import former_defaults
 from cls_core.config.schema import CONFIG_CLASSES, DATA_PATH_KEYS, RunConfig
 from cls_core.config.yaml_text import read_yaml
 from cls_core.runtime.errors import InputError, Problems, listing, suggestion
@@ -83,8 +84,9 @@ def _as_written(stored: Definition) -> dict[str, Any]:
 
 def _as_one_run(content: Mapping[str, Any], path: Path) -> dict[str, Any]:
     """A run config as a search file. One that trains on dev too is scored on dev first, and then refitted."""
-    base = run_settings(content, path)
-    return {"base": {**base, "data.fold_dev": False}, "search": {"refit": bool(base.get("data.fold_dev"))}}
+    written = run_settings(content, path)
+    base = {**written, **written.get("fitted.asked", {}), "fitted.asked": {}, "fitted.to": None, "data.fold_dev": False}
+    return {"base": base, "search": {"refit": bool(written.get("data.fold_dev"))}}
 
 
 def _content(request: Request, stored: Definition | None, earlier: Study | None) -> tuple[dict[str, Any], str | None]:
@@ -149,10 +151,7 @@ def read_search_file(
 
     base_settings = apply_overrides(anchor_paths(_section(content, "base", path), path.parent), changes, data)
     if stored:
-        kept = upgrade_settings({"task": stored.base["task"]}, stored.first_format, "The study")
-        base_settings = (
-            {**kept, **base_settings} if base_settings.get("task", "text") == kept["task"] else base_settings
-        )
+        base_settings = with_defaults(base_settings, former_defaults(stored.base["task"], stored.first_format))
     try:
         base = parse_config(base_settings, f"{source}: base")
     except InputError as error:

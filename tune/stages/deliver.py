@@ -29,7 +29,10 @@ class Deliver(Stage):
             dataset = self.plan.dataset(candidate.config)
             name = f"{name} on all rows"
             point = on_all_rows(
-                candidate, calibrations_of(candidate, self.study), len(dataset.known) / len(dataset.train)
+                candidate,
+                calibrations_of(candidate, self.study),
+                len(dataset.known) / len(dataset.train),
+                self.plan.dataset(candidate.config.replace(ALL_ROWS)).known.fingerprint,
             )
         point = {**point, **ALL_ROWS} if self.plan.samples else point
         return Run(Kind.FINAL, name, candidate.base, point, repeats=candidate.name, latency_ms=candidate.latency_ms)

@@ -27,7 +27,9 @@ def measure_latency(config: RunConfig, dataset: Dataset) -> float:
     sample = dataset.dev.take(np.random.default_rng(0).permutation(len(dataset.dev))[:_SAMPLE_ROWS])
     seconds = np.zeros((_ROUNDS, len(sample)))
     with Runtime.choose("cpu", "fp32", 1).active(), torch.no_grad():
-        setup = task_for(config).build(config, replace(dataset, train=sample, dev=sample, aside=None))
+        setup = task_for(config).build(
+            config, replace(dataset, train=sample, dev=sample, aside=None), np.arange(len(sample))
+        )
         batches = [setup.examples.batch(np.array([row])) for row in range(len(sample))]
         setup.network.eval()
         for index in np.ndindex(seconds.shape):

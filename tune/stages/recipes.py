@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from statistics import median
 
+from cls_core.config.fitted import marked_as_fitted
+from cls_core.config.migrations import FITTED_KEYS
 from cls_core.scoring.problem import UNCALIBRATED, Calibration
 from tune.study.runs import Run
 from tune.study.space import Point
@@ -17,7 +19,7 @@ def without_dev(candidate: Run) -> Point:
     return {**candidate.settings, **stop}
 
 
-def on_all_rows(candidate: Run, calibrations: Sequence[Calibration], growth: float) -> Point:
+def on_all_rows(candidate: Run, calibrations: Sequence[Calibration], growth: float, rows: str | None) -> Point:
     """`calibrations` were fitted on the rows that its runs held out. `growth` is all rows over the train rows."""
     config, point = candidate.config, {**without_dev(candidate), "data.fold_dev": True}
     if config.train.max_steps:
@@ -27,4 +29,6 @@ def on_all_rows(candidate: Run, calibrations: Sequence[Calibration], growth: flo
         for name, neutral in asdict(UNCALIBRATED).items():
             fitted = round(median([getattr(found, name) for found in calibrations] or [neutral]), 4)
             point.update({} if fitted == neutral else {f"train.{name}": fitted})
-    return point
+    settings = candidate.settings
+    fitted = {key: value for key, value in point.items() if key not in settings or key in FITTED_KEYS}
+    return {**settings, **marked_as_fitted(config.replace({"data.sample_rows": None}), fitted, rows or "")}

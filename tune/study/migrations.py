@@ -4,7 +4,7 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from cls_core.config.migrations import FORMAT_VERSION, upgrade, upgrade_settings
+from cls_core.config.migrations import FORMAT_VERSION, fitted_in_format_2, upgrade, upgrade_settings
 from cls_core.config.schema import PATH_KEYS
 from cls_core.runtime.files import digest, moved
 from tune.study.store import Records
@@ -80,6 +80,15 @@ def _study_1_to_2(old: Records) -> Records:
     }
 
 
+def _study_2_to_3(old: Records) -> Records:
+    definition = {**old["definition"], "base": upgrade_settings(old["definition"]["base"], 2, "The study")}
+    runs = {key: run for key, run in old.items() if key.startswith("run:")}
+    for key, run in runs.items():
+        fitted = fitted_in_format_2(run["point"])
+        runs[key] = {**run, "point": {**run["point"], **(fitted if fitted["fitted.asked"] else {})}}
+    return {**old, "definition": definition, **runs}
+
+
 def _relocated(value: Any, home: str) -> Any:
     if isinstance(value, dict):
         return {_relocated(key, home): _relocated(inner, home) for key, inner in value.items()}
@@ -90,7 +99,7 @@ def _relocated(value: Any, home: str) -> Any:
 
 def up_to_date(records: Records, source: str) -> Records:
     """Nothing is written here: a study that is only read stays as it is on disk."""
-    records = upgrade(records, records.get("format_version"), {1: _study_1_to_2}, source)
+    records = upgrade(records, records.get("format_version"), {1: _study_1_to_2, 2: _study_2_to_3}, source)
     if (home := records["header"]["home"]) != str(Path.cwd()):
         records = _relocated(records, home)
         # On a store that others share, a copy must not write over the runs of its original.

@@ -11,7 +11,6 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 from pydantic import TypeAdapter
-from pydantic_core import to_jsonable_python
 
 from cls_core import __version__
 from cls_core.config.migrations import FORMAT_VERSION
@@ -25,6 +24,8 @@ from tune.study.runs import BASE, Choice, Conclusion, Kind, Run, State
 from tune.study.store import DATABASE, Records, read_records, write_records
 
 STUDIES = Path("mlruns") / "studies"
+# The rows of the DataFrames that were searched or retrained on.
+KEPT_DATA = Path("mlruns") / "data"
 REPORT = "report.html"
 _RUN = "run:"
 
@@ -50,12 +51,14 @@ class Header:
     gave_up: bool = False
 
 
-_runs = TypeAdapter(Run)
+_runs, _anything = TypeAdapter(Run), TypeAdapter[Any](Any)
 
 
 def _stored(record: Any) -> Any:
     """A run is stored without base, which the definition holds."""
-    return to_jsonable_python({f.name: getattr(record, f.name) for f in fields(record) if f.type is not RunConfig})
+    return _anything.dump_python(
+        {f.name: getattr(record, f.name) for f in fields(record) if f.type is not RunConfig}, mode="json"
+    )
 
 
 def study_names() -> list[str]:

@@ -188,11 +188,8 @@ class Gain:
 
     @classmethod
     def of(cls, difference: Difference, evidence: Evidence, contenders: int = 1) -> "Gain":
-        interval = difference.interval(contenders)
-        if interval[0] <= 0:
-            return cls(difference.value, evidence, interval)
-        rest = difference.without_best_row.value if len(difference.targets) > 1 else 0.0
-        return cls(difference.value, evidence, interval, rest, difference.is_gain(contenders))
+        found = difference.judged(contenders)
+        return cls(found.value, evidence, found.interval, found.without_one_row, found.is_robust)
 
 
 @dataclass(frozen=True)

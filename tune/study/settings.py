@@ -88,7 +88,7 @@ class SearchSettings(Section):
     experiment: Annotated[str, Field(min_length=1)] | None = None
     """The MLflow experiment. Left out: `MLFLOW_EXPERIMENT_NAME`, or else the search file's stem."""
     register_as: Annotated[str, Field(pattern=r"^\w[\w.-]*$")] | None = None
-    """Register the winner under this name in MLflow's model registry."""
+    """Register the winner under this name in MLflow's model registry. Unity Catalog wants `catalog.schema.name`."""
 
     @field_validator("time_budget", mode="before")
     @classmethod

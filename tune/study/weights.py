@@ -97,7 +97,7 @@ class Weights:
     def save_outcomes(self, run: Run, outcomes: Outcomes, rows: str = "held") -> None:
         """`rows` is `held` for the rows that the run was scored on in the search, or `test`."""
         content = io.BytesIO()
-        np.savez_compressed(content, allow_pickle=False, **outcomes.arrays())
+        np.savez_compressed(content, **outcomes.arrays())  # type: ignore[arg-type]
         write_file(self._outcomes_path(run, rows), content.getvalue())
 
     def outcomes(self, run: Run, rows: str = "held") -> Outcomes | None:

@@ -1,6 +1,7 @@
 """The MLflow store in the working folder: making it, and keeping it true when that folder is moved or copied."""
 
 import os
+import re
 import sqlite3
 from contextlib import closing, suppress
 from pathlib import Path
@@ -10,6 +11,7 @@ from urllib.request import url2pathname
 from filelock import FileLock
 
 from cls_core.runtime.files import replacing
+from cls_core.runtime.patching import environment
 
 _FILE, _ARTIFACTS, _SQLITE = "mlflow.db", "mlruns", "sqlite:///"
 # The columns in which MLflow records where artifacts lie, as absolute paths.
@@ -23,6 +25,11 @@ _LOCATIONS = {
 
 def tracking_uri() -> str:
     return os.environ.get("MLFLOW_TRACKING_URI") or f"{_SQLITE}{Path(_FILE).resolve()}"
+
+
+def registry_uri() -> str:
+    """On Databricks, Unity Catalog has taken the place of the workspace's own registry."""
+    return os.environ.get("MLFLOW_REGISTRY_URI") or re.sub(r"^databricks(?=$|://)", "databricks-uc", tracking_uri())
 
 
 def own_store() -> Path | None:
@@ -67,6 +74,7 @@ def prepare_own_store(path: Path) -> None:
     (path.parent / _ARTIFACTS).mkdir(exist_ok=True)
     with FileLock(path.parent / _ARTIFACTS / ".setup.lock"):
         if not path.exists():
-            with replacing(path) as draft:
+            # Without a pool no connection stays open, and Windows renames only a closed file.
+            with replacing(path) as draft, environment({"MLFLOW_SQLALCHEMYSTORE_POOLCLASS": "NullPool"}):
                 MlflowClient(f"{_SQLITE}{draft}").search_experiments(max_results=1)
         _follow(path)

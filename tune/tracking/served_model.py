@@ -1,11 +1,13 @@
-"""The script that MLflow stores with a logged model and runs to load it. It needs only `cls_core`."""
+"""The script that MLflow stores with a logged model and runs to load it. It needs only its copy of `cls_core`."""
 
+import importlib
 import os
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any
 
 import pandas as pd
+from mlflow.exceptions import MlflowException
 from mlflow.models import set_model
 from mlflow.pyfunc.model import PythonModel
 
@@ -23,20 +25,29 @@ class Classifier(PythonModel):
     """A table of texts or of a graph's nodes in, a table of labels and scores out."""
 
     def load_context(self, context: Any) -> None:
-        import cls_core
-
+        # The code that was logged with this model.
+        self.package = importlib.import_module(context.model_config["package"])
         # In fp32 an answer does not depend on the other rows of its request.
-        loading = _thread(os.getpid()).submit(cls_core.load, context.artifacts["model"], precision="fp32")
+        loading = _thread(os.getpid()).submit(self.package.load, context.artifacts["model"], precision="fp32")
         self.predictor = loading.result()
         self.columns = context.model_config["columns"]
 
     def predict(self, context: Any, model_input: pd.DataFrame, params: dict[str, Any] | None = None) -> pd.DataFrame:
         names = model_input.columns.tolist()
+        # MLflow has dropped the columns that the signature lacks, and lets optional ones be absent.
+        if missing := [name for name in self.columns if name not in names]:
+            raise MlflowException.invalid_parameter_value(
+                f"The request lacks the column(s) {missing}. Send all of {self.columns}, with null for an empty one."
+            )
         rows = [dict(zip(names, cells, strict=True)) for cells in model_input.to_numpy(object)]
         inputs = [[row.get(name) for name in self.columns] for row in rows] if self.columns else rows
         # MLflow gives every parameter a value, and 0 stands for not asked.
         options: dict[str, Any] = {name: (params or {}).get(name) or None for name in ("top_k", "min_precision")}
-        predictions = _thread(os.getpid()).submit(self.predictor.predict, inputs, **options).result()
+        try:
+            predictions = _thread(os.getpid()).submit(self.predictor.predict, inputs, **options).result()
+        except self.package.InputError as error:
+            # The server passes on the message of its own errors only.
+            raise MlflowException.invalid_parameter_value(str(error)) from error
         return pd.DataFrame(list(predictions), columns=None if predictions else ["label", "score"], dtype=object)
 
 

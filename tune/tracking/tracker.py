@@ -1,7 +1,6 @@
 """Writes MLflow from the driver, on a thread of its own, so that a slow or absent server holds nothing up."""
 
 import json
-import os
 import re
 import threading
 import time
@@ -12,7 +11,7 @@ from urllib.parse import unquote
 
 from cls_core.runtime.errors import first_line
 from cls_core.runtime.files import digest, write_file
-from tune.tracking.local_store import local_folder, own_store, prepare_own_store, tracking_uri
+from tune.tracking.local_store import local_folder, own_store, prepare_own_store, registry_uri, tracking_uri
 from tune.tracking.tracked_runs import TrackedRun
 
 _RETRY_SECONDS = 2
@@ -32,6 +31,14 @@ def without_credentials(text: str, uri: str) -> str:
     return text
 
 
+def _databricks_user(uri: str) -> str:
+    """Databricks names an experiment by its path in the workspace, and a user's own folder is private."""
+    from mlflow.utils.databricks_utils import get_databricks_host_creds
+    from mlflow.utils.rest_utils import http_request_safe
+
+    return http_request_safe(get_databricks_host_creds(uri), "/api/2.0/preview/scim/v2/Me", "GET").json()["userName"]
+
+
 def _as_input(entry: dict[str, Any]) -> Any:
     from mlflow.entities import Dataset, DatasetInput, InputTag
 
@@ -46,6 +53,7 @@ class Tracker:
     def __init__(self, study_id: str, experiment: str) -> None:
         self.study_id, self.experiment = study_id, experiment
         self.uri, self._own_store = tracking_uri(), own_store()
+        self.has_unity_catalog = registry_uri().startswith(("databricks-uc", "uc:"))
         self.last_error = ""
         self._pending: dict[str, TrackedRun] = {}
         self._changed = threading.Condition()
@@ -104,7 +112,10 @@ class Tracker:
 
     def _active_experiment(self) -> str:
         """A deleted experiment keeps its name. Restoring it would bring back every run in it, so take the next."""
-        names = chain([self.experiment], (f"{self.experiment}-{number}" for number in count(2)))
+        first = self.experiment
+        if self.uri.startswith("databricks") and not first.startswith("/"):
+            first = f"/Users/{_databricks_user(self.uri)}/{first}"
+        names = chain([first], (f"{first}-{number}" for number in count(2)))
         while True:
             name = next(names)
             experiment = self.client.get_experiment_by_name(name)
@@ -119,7 +130,7 @@ class Tracker:
 
         if self._own_store:
             prepare_own_store(self._own_store)
-        self.client = MlflowClient(self.uri, os.environ.get("MLFLOW_REGISTRY_URI") or self.uri)
+        self.client = MlflowClient(self.uri, registry_uri())
         self.experiment_id = self._active_experiment()
         known, token = {}, None
         while True:

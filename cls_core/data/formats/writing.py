@@ -6,19 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from cls_core.runtime.errors import InputError
-from cls_core.runtime.files import replacing
+from cls_core.runtime.outputs import output_file
 from cls_core.runtime.values import is_number
-
-
-def check_output_file(path: Path, option: str, source: str | Path | None = None) -> None:
-    """Output replaces its target when it is whole, which must not happen to a folder, a device or the input."""
-    if path.exists() and not path.is_file():
-        raise InputError(f"{option} {path} is not a regular file. Give a file name.")
-    if source and path.exists() and Path(source).exists() and path.resolve().is_relative_to(Path(source).resolve()):
-        raise InputError(
-            f"{option} {path} is the input file, or one of them, which would be lost. Choose another name."
-        )
 
 
 def safe_cell(value: Any) -> Any:
@@ -31,8 +20,8 @@ def safe_cell(value: Any) -> Any:
     return f"'{value}" if is_formula else value
 
 
-def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> None:
-    with replacing(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
+def write_csv(path: Path, option: str, columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> None:
+    with output_file(path, option) as draft, draft.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(map(safe_cell, columns))
         writer.writerows([safe_cell(row.get(column)) for column in columns] for row in rows)

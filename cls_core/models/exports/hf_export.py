@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers import BertForSequenceClassification, PreTrainedTokenizerFast
+from transformers import AutoModelForSequenceClassification, BertForSequenceClassification, PreTrainedTokenizerFast
 
 from cls_core.config.schema import PATH_KEYS
 from cls_core.config.yaml_text import yaml_bytes
@@ -25,6 +25,11 @@ from cls_core.tasks.text.backbone import quietly
 # A module of sentence-transformers: its class, its config and its weights.
 Module = tuple[str, dict[str, Any], dict[str, Tensor]]
 _TOLERANCE = 5e-3
+_WITH_PIPELINE = '`pipeline("text-classification", FOLDER)` works too.'
+_WITHOUT_PIPELINE = (
+    "The head is among the sentence-transformers modules, so transformers' own classifiers refuse this folder. "
+    "`AutoModel` loads the encoder, and reports one unused weight, which is there to stop them."
+)
 
 
 def _dense(weight: Tensor, bias: Tensor, activation: str = "Identity", **routing: str) -> Module:
@@ -37,7 +42,7 @@ def _dense(weight: Tensor, bias: Tensor, activation: str = "Identity", **routing
 
 
 def _pooling_modules(model: Exportable) -> Iterator[Module]:
-    network, mode = model.network, model.config.model.pooling
+    network, mode = model.network, model.network.backbone.pooling(model.config.model)
     size, depth = network.backbone.architecture.hidden_size, network.encoder.config.num_hidden_layers
     for part, layer in enumerate(network.pooled_layers):
         if part:
@@ -54,6 +59,10 @@ def _pooling_modules(model: Exportable) -> Iterator[Module]:
         yield "Pooling", {"word_embedding_dimension": size, **{f"pooling_mode_{k}": on for k, on in modes.items()}}, {}
     if mode == "pooler":
         yield _dense(network.pooling.get_parameter("dense.weight"), network.pooling.get_parameter("dense.bias"), "Tanh")
+    layers = list(network.projection)
+    for linear, activation in zip(layers[::2], layers[1::2], strict=True):
+        weight = linear.get_parameter("weight")
+        yield _dense(weight, linear.state_dict().get("bias", torch.zeros(len(weight))), type(activation).__name__)
 
 
 def _last_layer(model: Exportable) -> tuple[Tensor, Tensor]:
@@ -81,6 +90,13 @@ def _has_stock_form(model: Exportable) -> bool:
     return is_plain and network.encoder.config.model_type == "bert"
 
 
+def _stock_head_name(config: Any) -> str:
+    """Of the last weight matrix in transformers' own classifier for this family."""
+    with torch.device("meta"):
+        classifier = AutoModelForSequenceClassification.from_config(config)
+    return [name for name, weight in classifier.named_parameters() if weight.ndim == 2][-1]
+
+
 def _save_encoder(model: Exportable, out: Path) -> None:
     network, problem = model.network, model.description.problem
     encoder, config = network.encoder, network.encoder.config
@@ -94,7 +110,14 @@ def _save_encoder(model: Exportable, out: Path) -> None:
         whole.bert.load_state_dict({**encoder.state_dict(), **pooler})
         whole.classifier.load_state_dict(dict(zip(("weight", "bias"), _last_layer(model), strict=True)))
         encoder = whole
-    encoder.save_pretrained(out)
+    # Without a head of its own, transformers' classifier would draw a random one and answer with our labels.
+    # A weight that fits no head makes it fail instead.
+    blocker = {} if _has_stock_form(model) else {_stock_head_name(config): torch.zeros(1)}
+    encoder.save_pretrained(out, state_dict={**encoder.state_dict(), **blocker})
+    if blocker:
+        # Or a pipeline would fall back on the class that is named there.
+        config.architectures = None
+        config.save_pretrained(out)
 
     tokenizer, length = model.tokenizer(), model.cutter.room + model.template.overhead
     tokenizer.no_padding()
@@ -107,6 +130,9 @@ def _save_encoder(model: Exportable, out: Path) -> None:
         truncation_side="left" if model.cutter.truncation == "tail" else "right",
         **network.backbone.tokenizer.special_tokens_map,
     ).save_pretrained(out)
+    # transformers 5 writes its own name for that class, which version 4 does not know.
+    stated = json.loads((path := out / "tokenizer_config.json").read_bytes())
+    path.write_bytes(json_bytes({**stated, "tokenizer_class": "PreTrainedTokenizerFast"}))
     settings: dict[str, Any] = {"max_seq_length": length, "do_lower_case": False}
     if "add_pooling_layer" in inspect.signature(type(encoder).__init__).parameters:
         # Or each load would warn that the pooler, which nothing uses, has no weights.
@@ -131,13 +157,14 @@ def _model_card(model: Exportable) -> str:
     sections = {
         "Use": block('SentenceTransformer(FOLDER).encode(["a text"])')
         + (f"\n\nThis gives the logits, in the order of the labels below. {chances}" if problem.names else "")
-        + ('\n\n`pipeline("text-classification", FOLDER)` works too.' if _has_stock_form(model) else ""),
+        + f"\n\n{_WITH_PIPELINE if _has_stock_form(model) else _WITHOUT_PIPELINE}",
         "Labels": block("\n".join(json.dumps(name, ensure_ascii=False) for name in problem.names) or "A number"),
         "Rows": block(yaml_bytes(metrics.get("rows", {"rows": "not recorded"})).decode()),
         "Scores": block(yaml_bytes(scores).decode()),
         "Config": block(yaml_bytes(settings).decode()),
     }
-    front = "---\nlibrary_name: sentence-transformers\npipeline_tag: text-classification\n---\n"
+    tag = "text-classification" if _has_stock_form(model) else "feature-extraction"
+    front = f"---\nlibrary_name: sentence-transformers\npipeline_tag: {tag}\n---\n"
     title = f"# A {problem.kind.replace('_', '-')} text model, trained with clstune"
     return "\n\n".join([front + title, *(f"## {name}\n\n{text}" for name, text in sections.items())]) + "\n"
 
@@ -156,7 +183,7 @@ def _verify(model: Exportable, out: Path, texts: Texts) -> None:
 def write_hf(folder: Path, out: Path) -> None:
     model = Exportable(folder)
     settings, network = model.config.model, model.network
-    is_first_token = settings.pooling in ("cls", "pooler")
+    is_first_token = network.backbone.pooling(settings) in ("cls", "pooler")
     lacking = {
         "attention pooling": settings.pooling == "attention",
         f"{model.cutter.truncation} truncation": model.cutter.truncation not in ("head", "tail"),

@@ -139,7 +139,7 @@ class _PaddedClassifier(nn.Module):
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None) -> Any:
         problem, calibration = self.description.problem, self.description.calibration
-        features = self._features(input_ids, attention_mask, token_type_ids)
+        features = self.network.projection(self._features(input_ids, attention_mask, token_type_ids))
         scores = problem.scores(self.network.head(features), calibration)
         if self.rule is None:
             return scores
@@ -157,6 +157,8 @@ def _verify(model: Exportable, path: Path) -> None:
 
 
 def write_onnx(model: Exportable, out: Path, min_precision: float | None) -> None:
+    from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+
     description, truncation = model.description, model.cutter.truncation
     if model.columns == 2 and truncation not in ("head", "tail"):
         raise InputError(f"{model.folder} cuts pairs by {truncation}, which does not export. Train with head or tail.")
@@ -179,6 +181,8 @@ def write_onnx(model: Exportable, out: Path, min_precision: float | None) -> Non
         cause = first_line(error.__cause__ or error)
         raise WorkFailed(f"torch cannot export {model.config.model.name} ({cause}).") from None
     assert program is not None
+    # The exporter notes each operator's stack trace, with this machine's paths.
+    ClearMetadataAndDocStringPass()(program.model)
     program.save(out / GRAPH)
     model.tokenizer().save(str(out / TOKENIZER))
     _verify(model, out / GRAPH)

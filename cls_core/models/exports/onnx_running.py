@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from tokenizers import Encoding, Tokenizer
 
-from cls_core.config.migrations import upgrade
+from cls_core.config.migrations import upgrade_manifest
 from cls_core.config.sections import TextData
 from cls_core.data.dataset import BLOCK_ROWS, Columns, Inputs
 from cls_core.data.texts import Texts, texts_from_values
@@ -79,8 +79,7 @@ class OnnxPredictor(Answerer):
             raise InputError(f"{folder} has no {DESCRIPTION}. Write it again with: python -m cls_core.export --onnx")
         self.folder = folder
         with reading(folder / DESCRIPTION):
-            stored = json.loads((folder / DESCRIPTION).read_bytes())
-            stored = upgrade(stored, stored["format_version"], {}, folder)
+            stored = upgrade_manifest(json.loads((folder / DESCRIPTION).read_bytes()), folder)
             self.problem, self.columns = problem_from_json(stored["labels"]), Columns.from_json(stored["columns"])
             self.calibration, self.data = Calibration(**stored["calibration"]), TextData(sheet=stored["sheet"])
             self._min_precision = stored["min_precision"]

@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from cls_core.data.dataset import Split
-from cls_core.data.splitting import sample_rows
+from cls_core.data.frames import is_path
+from cls_core.data.splitting import hold_out, sample_rows
 from cls_core.data.texts import Texts
 from cls_core.models.exports.onnx_export import Exportable
 from cls_core.models.exports.onnx_running import GRAPH, Session
@@ -52,11 +53,25 @@ class Quantised:
         )
 
 
-def check_rows(model: Exportable, data: str | Path | None) -> tuple[Split, Problem, str]:
-    """Rows that the model was not trained on: those of `data`, or else its own test or dev rows."""
+@dataclass(frozen=True)
+class Checks:
+    """The texts that choose among the forms, and other rows, new to the model, on which the choice is scored."""
+
+    choosing: Texts
+    scored: Split
+    problem: Problem
+    name: str
+
+
+def check_rows(model: Exportable, data: str | Path | None) -> Checks:
+    """From the two halves of `data`. Without it, the model's training texts choose and its test or dev rows score."""
     if data is not None:
         split, problem, _ = model.predictor.read_labelled(data)
-        name = f"rows of {data}"
+        split, name = (
+            split.take(model.predictor.unseen(split, data)[0]),
+            f"rows of {data if is_path(data) else 'the table'}",
+        )
+        scored, choosing = map(split.take, hold_out(split, problem, 0.5, str(data)))
     else:
         remedy = "Give labelled rows that it was not trained on with --data FILE."
         try:
@@ -67,12 +82,16 @@ def check_rows(model: Exportable, data: str | Path | None) -> tuple[Split, Probl
             raise InputError(
                 f"int8 is checked on held-out rows, and {model.folder} was trained on all its data. {remedy}"
             )
-        split, problem = dataset.test or dataset.dev, dataset.problem
-        name = "test rows" if dataset.test else "dev rows"
+        problem, name = dataset.problem, "test rows" if dataset.test else "dev rows"
         if problem.names != model.description.problem.names:
             raise InputError(f"The data of {model.folder} has other labels now. {remedy}")
-    split = split.take(sample_rows(split, problem, _MOST_ROWS))
-    return split, problem, f"{len(split):,} {name}"
+        # A model is surer of the texts that it was trained on, so dev is the stricter judge where it is free.
+        choosing = dataset.dev if dataset.test and not model.config.data.fold_dev else dataset.train
+        scored = dataset.test or dataset.dev
+        scored = scored.take(model.predictor.unseen(scored, f"the {name}")[0])
+    choosing, scored = (split.take(sample_rows(split, problem, _MOST_ROWS)) for split in (choosing, scored))
+    assert isinstance(choosing.inputs, Texts)
+    return Checks(choosing.inputs, scored, problem, f"{len(scored):,} {name}")
 
 
 def _run(graph: Path, texts: Texts) -> tuple[np.ndarray, float]:
@@ -112,8 +131,15 @@ def write_int8(source: Path, target: Path, by_blocks: ByBlocks) -> None:
     logging.disable(logging.WARNING)
     try:
         names = [node.name for node in encoder if node.name not in blocked]
+        # With the full range, an x86 processor without VNNI overflows its 16-bit sums, and says nothing.
         quantize_dynamic(
-            graph, target, ["MatMul", "Gather"], True, weight_type=QuantType.QInt8, nodes_to_quantize=names
+            graph,
+            target,
+            ["MatMul", "Gather"],
+            per_channel=True,
+            reduce_range=True,
+            weight_type=QuantType.QInt8,
+            nodes_to_quantize=names,
         )
         if blocked:
             _quantise_by_blocks(target, blocked)
@@ -125,28 +151,32 @@ def _megabytes(graph: Path) -> float:
     return sum(file.stat().st_size for file in graph.parent.glob(f"{graph.name}*")) / 1e6
 
 
-def quantise(model: Exportable, out: Path, rows: tuple[Split, Problem, str]) -> Quantised:
-    """Replace the graph in `out` by the fastest form that stays close to it, unless even the last loses a point."""
-    split, problem, name = rows
+def _change(before: np.ndarray, after: np.ndarray, problem: Problem) -> float:
+    return float(np.mean(problem.mistakes(after, before) if problem.names else np.abs(after - before)))
+
+
+def quantise(model: Exportable, out: Path, checks: Checks) -> Quantised:
+    """Replace the graph in `out` by the fastest form that stays close to it, unless that loses a point."""
+    split, problem = checks.scored, checks.problem
     assert isinstance(split.inputs, Texts)
     plain, small, calibration = out / GRAPH, out / f"int8-{GRAPH}", model.description.calibration
+    plain_scores, _ = _run(plain, checks.choosing)
+    for form in FORMS:
+        write_int8(plain, small, form)
+        scores, _ = _run(small, checks.choosing)
+        change = _change(problem.decide(plain_scores, calibration), problem.decide(scores, calibration), problem)
+        drift = np.abs(scores - plain_scores).max(axis=1).mean() / problem.score_unit
+        if max(drift, change if problem.names else 0) <= CLOSE_ENOUGH:
+            break
     # A point means nothing for a squared error.
     metric = problem.plain_metric(model.config.train.metric)
     metric = metric if direction(metric) > 0 else problem.metrics[0]
-    plain_scores, plain_speed = _run(plain, split.inputs)
-    before = problem.decide(plain_scores, calibration)
-    for form in FORMS:
-        write_int8(plain, small, form)
-        scores, speed = _run(small, split.inputs)
-        after = problem.decide(scores, calibration)
-        was, now = (problem.measure(predicted, split.targets)[metric] for predicted in (before, after))
-        change = float(np.mean(problem.mistakes(after, before) if problem.names else np.abs(after - before)))
-        drift = np.abs(scores - plain_scores).max(axis=1).mean() / problem.score_unit
-        loses = was - now > MOST_LOSS + 1e-9
-        if not loses and max(drift, change if problem.names else 0) <= CLOSE_ENOUGH:
-            break
-    found = Quantised(name, (_megabytes(plain), _megabytes(small)), (plain_speed, speed), metric, (was, now), change)
-    if loses:
+    (plain_scores, plain_speed), (scores, speed) = _run(plain, split.inputs), _run(small, split.inputs)
+    before, after = problem.decide(plain_scores, calibration), problem.decide(scores, calibration)
+    was, now = (problem.measure(predicted, split.targets)[metric] for predicted in (before, after))
+    sizes = _megabytes(plain), _megabytes(small)
+    found = Quantised(checks.name, sizes, (plain_speed, speed), metric, (was, now), _change(before, after, problem))
+    if was - now > MOST_LOSS + 1e-9:
         raise WorkFailed(
             f"int8 loses more than a point, so it was not kept. Export without --int8.\n{found.describe()}"
         )

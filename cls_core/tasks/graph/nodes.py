@@ -99,6 +99,15 @@ class Nodes:
     def joined(self, other: "Nodes") -> "Nodes":
         return Nodes(self.graph, np.concatenate([self.indices, other.indices]))
 
+    def keys(self) -> list[str]:
+        """By id and features, so that a node stays itself in a graph that has grown."""
+        features = self.graph.features
+        spans = (slice(*features.indptr[node : node + 2]) for node in self.indices)
+        return [
+            repr([self.graph.ids[node], features.indices[span].tolist(), features.data[span].tolist()])
+            for node, span in zip(self.indices, spans, strict=True)
+        ]
+
     def is_blank(self, index: int) -> bool:
         return False
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from cls_core.config.schema import GraphConfig
 from cls_core.data.dataset import Columns, Dataset, Inputs, Split
+from cls_core.data.labels import require_known_label
 from cls_core.data.reading import Source
 from cls_core.runtime.errors import InputError, Problems, first_line
 from cls_core.scoring.problem import Problem
@@ -66,8 +67,8 @@ class GraphTask(Task[GraphConfig, NodeNetwork]):
         work = weights * (_members(config) + 1)
         return Cost(weights, weights, work, 3 * work * passes(config, len(dataset.train)))
 
-    def build(self, config: GraphConfig, dataset: Dataset) -> Setup:
-        train = _nodes(dataset.known if config.data.fold_dev else dataset.train)
+    def build(self, config: GraphConfig, dataset: Dataset, trained: np.ndarray) -> Setup:
+        train = _nodes(dataset.known).take(trained)
         graph = train.graph
         # Only roles that training meets get an embedding of their own; others would stay random.
         met = np.concatenate([train.indices, graph.contexts(_members(config)).nodes[train.indices].ravel()])
@@ -108,7 +109,8 @@ class GraphTask(Task[GraphConfig, NodeNetwork]):
             raise InputError(f"{files.nodes.source} has no labels to score against. Use cls_core.predict.")
         note = "Scoring the test nodes." if len(test) else "There are no test nodes, so all labelled nodes are scored."
         problem = problem.meeting(files.cells(nodes)[0])
-        return files.split(nodes, problem), problem, [note]
+        require_known_label(split := files.split(nodes, problem), problem, files.nodes.source)
+        return split, problem, [note]
 
     def as_inputs(self, network: NodeNetwork, values: Any, columns: Columns) -> Inputs:
         if isinstance(values, str | Path):

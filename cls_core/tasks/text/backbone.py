@@ -1,7 +1,6 @@
 """Loads a Hugging Face encoder and reshapes it as the config asks."""
 
 import copy
-import json
 import re
 import tempfile
 from collections.abc import Iterator
@@ -14,13 +13,14 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
-from transformers import AutoConfig, AutoModel, AutoTokenizer
+from transformers import AutoConfig, AutoModel, AutoTokenizer, PreTrainedConfig
 from transformers.initialization import no_init_weights
 
 from cls_core.config.schema import TextConfig
-from cls_core.config.sections import TextModel
+from cls_core.config.sections import AUTO, TextModel
+from cls_core.encoders.usage import Usage
 from cls_core.runtime.errors import InputError, first_line, listing
-from cls_core.runtime.files import json_bytes, read_folder
+from cls_core.runtime.files import naming_disk_errors, read_folder
 from cls_core.tasks.saved_model import is_model_folder, read_description, read_weights, weights_under
 
 # Families whose packed batches are tested against the stock forward pass. DeBERTa-v3 is of the family deberta-v2.
@@ -30,10 +30,6 @@ OWN_ATTENTION = ("mpnet", "deberta-v2")
 _POSITIONS_AFTER_PADDING = ("roberta", "xlm-roberta", "camembert", "mpnet")
 
 ENCODER_FOLDER = "encoder"
-# Where sentence-transformers keeps the text that an encoder wants before its inputs.
-_PROMPTS_FILE = "config_sentence_transformers.json"
-# E5 was trained with a prefix, which only its model card names.
-_E5_NAME = re.compile(r"(^|[/-])e5-(small|base|large)(?!.*instruct)", re.IGNORECASE)
 
 
 @contextmanager
@@ -82,27 +78,45 @@ class Backbone:
     fetched: bool = False
 
     @cached_property
-    def own_prefix(self) -> str:
-        source = str(self.trained / ENCODER_FOLDER) if self.trained else self.name
-        try:
-            stored = json.loads(
-                Path(str(transformers.utils.cached_file(source, _PROMPTS_FILE, revision=self.revision))).read_bytes()
-            )
-            return str(stored["prompts"][stored["default_prompt_name"]])
-        except (OSError, ValueError, KeyError, TypeError):
-            return "query: " if _E5_NAME.search(Path(source).name) else ""
+    def usage(self) -> Usage:
+        return Usage(str(self.trained / ENCODER_FOLDER) if self.trained else self.name, self.revision)
 
     def prefix(self, settings: TextModel) -> str:
-        return self.own_prefix if settings.prefix is None else settings.prefix
+        with _loading(self.name):
+            return self.usage.prefix if settings.prefix is None else settings.prefix
+
+    def pooling(self, settings: TextModel) -> str:
+        with _loading(self.name):
+            return self.usage.pooling if settings.pooling == AUTO else settings.pooling
+
+    def has_dense_layers(self, settings: TextModel) -> bool:
+        """They were trained on the last layer's vector, and so follow no other."""
+        is_last = self.kept_layers(settings)[1] == [
+            len(settings.layers or range(self.architecture.num_hidden_layers)) - 1
+        ]
+        with _loading(self.name):
+            return settings.pooling == AUTO and is_last and self.usage.has_dense_layers
+
+    def dense_layers(self, settings: TextModel, *, empty: bool = False) -> nn.Sequential:
+        """What follows the pooling. `empty` leaves the weights to be loaded."""
+        if not self.has_dense_layers(settings):
+            return nn.Sequential()
+        has_weights = settings.pretrained and not empty
+        with _loading(self.name):
+            layers = self.usage.dense_layers(has_weights and not self.trained)
+            if has_weights and self.trained:
+                layers.load_state_dict(weights_under("projection.", read_weights(self.trained)))
+        return layers
 
     def files(self, settings: TextModel) -> dict[str, bytes]:
         """What a model folder needs to read this backbone again: all but the weights."""
-        with tempfile.TemporaryDirectory() as folder:
-            self.architecture.save_pretrained(saved := Path(folder) / ENCODER_FOLDER)
-            self.tokenizer.save_pretrained(saved)
-            prompts = {"prompts": {"text": self.prefix(settings)}, "default_prompt_name": "text"}
-            (saved / _PROMPTS_FILE).write_bytes(json_bytes(prompts))
-            return read_folder(Path(folder))
+        with tempfile.TemporaryDirectory() as folder, naming_disk_errors(Path(folder)):
+            self.architecture.save_pretrained(folder)
+            self.tokenizer.save_pretrained(folder)
+            usage = self.usage.files(self.prefix(settings), self.pooling(settings), self.has_dense_layers(settings))
+            return {
+                f"{ENCODER_FOLDER}/{name}": content for name, content in {**read_folder(Path(folder)), **usage}.items()
+            }
 
     @property
     def is_verified(self) -> bool:
@@ -223,6 +237,8 @@ class Backbone:
             config=architecture,
             revision=self.revision,
             weights_only=True,
+            # Left on, a GPU's first training step would download a binary from the hub and run it.
+            use_kernels=False,
             output_loading_info=True,
             local_files_only=self.fetched,
             **options,
@@ -259,10 +275,20 @@ def layer_list(encoder: Any) -> nn.ModuleList | None:
     return next((m for m in encoder.modules() if isinstance(m, nn.ModuleList) and len(m) == depth), None)
 
 
+def _read_architecture(name: str, revision: str | None) -> Any:
+    """Older checkpoints name their class, such as BertForMaskedLM, and not their family."""
+    stated, _ = PreTrainedConfig.get_config_dict(name, revision=revision)
+    if "model_type" not in stated and "auto_map" not in stated and stated.get("architectures"):
+        family = re.split("For|Model", stated["architectures"][0])[0]
+        if kind := getattr(transformers, f"{family}Config", None):
+            return kind.from_dict(stated)
+    return AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+
+
 def read_backbone(name: str, revision: str | None = None) -> Backbone:
     with _loading(name):
-        architecture = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
-        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+        architecture = _read_architecture(name, revision)
+        tokenizer = AutoTokenizer.from_pretrained(name, config=architecture, revision=revision, trust_remote_code=False)
     if architecture.is_encoder_decoder or tokenizer.pad_token_id is None or tokenizer.cls_token_id is None:
         raise InputError(f"model.name: {name} is not a BERT-family encoder. Try google-bert/bert-base-uncased.")
     if not len(tokenizer.all_special_ids) < len(tokenizer) <= architecture.vocab_size:

@@ -49,9 +49,19 @@ class TextClassifier(Network):
         self.frozen_layers = backbone.frozen_layers(config)
         # A pooled layer has to run, also where it is frozen.
         self.skippable_layers = min(self.frozen_layers, *self.pooled_layers) if self.packed else 0
-        self.frozen_width = hidden_size if self.skippable_layers else 0
+        # Autocast leaves the states in fp32 on a GPU, and in an encoder whose layers do not end in a norm.
+        is_half = (
+            config.train.precision != "fp32"
+            and config.train.device == "cpu"
+            and not hasattr(self.encoder, "final_norm")
+        )
+        self.frozen_bytes_per_token = hidden_size * (2 if is_half else 4) if self.skippable_layers else 0
 
-        self.pooling = make_pooling(settings.pooling, hidden_size, self.feature_parts)
+        self.pooling = make_pooling(backbone.pooling(settings), hidden_size, self.feature_parts)
+        self.projection = backbone.dense_layers(settings, empty=empty)
+        width = (
+            len(self.projection[-2].get_parameter("weight")) if self.projection else hidden_size * self.feature_parts
+        )
         self.pooling_is_pretrained = settings.pooling == "pooler" and pretrained_pooler is not None
         if pretrained_pooler is not None and self.pooling_is_pretrained:
             self.pooling.dense = pretrained_pooler
@@ -60,7 +70,7 @@ class TextClassifier(Network):
         if empty and config.has_kernel_head:
             self.head = KernelHead()
         else:
-            self.head = Head(hidden_size * self.feature_parts, outputs, settings.dropout)
+            self.head = Head(width, outputs, settings.dropout)
 
     @property
     def _layers(self) -> list[nn.Module]:
@@ -127,7 +137,9 @@ class TextClassifier(Network):
         return vectors
 
     def features(self, batch: Batch) -> Tensor:
-        return self.pooled(self.token_states(batch), batch, self.pooling)
+        vectors = self.pooled(self.token_states(batch), batch, self.pooling)
+        with torch.autocast(vectors.device.type, enabled=False):
+            return self.projection(vectors)
 
     def frozen_states(self, batch: Batch) -> list[Tensor]:
         states = self._packed_outputs(batch, self.skippable_layers)[self.skippable_layers - 1]
@@ -159,6 +171,7 @@ class TextClassifier(Network):
         layers = [list(layer.parameters()) for layer in self._layers] or [[]]
         placed = {id(parameter) for group in [embeddings, *layers] for parameter in group}
         layers[-1] += [parameter for parameter in self.encoder.parameters() if id(parameter) not in placed]
+        layers[-1] += self.projection.parameters()
         head = [*self.head.parameters(), *self.chunk_pooling.parameters()]
         (layers[-1] if self.pooling_is_pretrained else head).extend(self.pooling.parameters())
         return [embeddings, *layers, head]

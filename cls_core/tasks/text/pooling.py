@@ -8,7 +8,8 @@ class FirstPooling(nn.Module):
     """The first token, which the encoder reserves for the whole text."""
 
     def forward(self, states: Tensor, mask: Tensor) -> Tensor:
-        return states[:, 0]
+        # A copy, since a view would keep every token's state alive.
+        return states[:, 0].clone()
 
 
 class DensePooling(nn.Module):
@@ -24,7 +25,8 @@ class DensePooling(nn.Module):
 
 
 def _weighted_sum(states: Tensor, weights: Tensor) -> Tensor:
-    return (weights.unsqueeze(1) @ states).squeeze(1)
+    # Not a batched product: on CUDA, torch compiles a kernel for its gradient, and that needs a C compiler.
+    return (weights.unsqueeze(-1) * states).sum(dim=1)
 
 
 class MeanPooling(nn.Module):
@@ -50,7 +52,7 @@ class AttentionPooling(nn.Module):
         self.query = nn.Parameter(torch.zeros(size, 1))
 
     def forward(self, states: Tensor, mask: Tensor) -> Tensor:
-        scores = (states @ self.query).squeeze(-1).masked_fill(~mask, torch.finfo(states.dtype).min)
+        scores = (states * self.query[:, 0]).sum(dim=-1).masked_fill(~mask, torch.finfo(states.dtype).min)
         return _weighted_sum(states, scores.softmax(dim=1))
 
 

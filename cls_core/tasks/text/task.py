@@ -11,10 +11,12 @@ from cachetools import LRUCache, cached
 
 from cls_core.config.fields import Role
 from cls_core.config.schema import TextConfig
+from cls_core.config.sections import AUTO
 from cls_core.data.assembling import read_text_dataset
 from cls_core.data.dataset import Columns, Dataset, Inputs, Split
 from cls_core.data.reading import Source, read_labelled_texts, read_texts
 from cls_core.data.texts import Texts, texts_from_values
+from cls_core.encoders.catalogue import candidate_encoders
 from cls_core.runtime.errors import InputError, Problems
 from cls_core.runtime.files import digest
 from cls_core.scoring.problem import Problem
@@ -28,7 +30,6 @@ from cls_core.tasks.text.model import TextClassifier, make_cutter, make_template
 _MAX_UNKNOWN_SHARE = 0.2
 # On a CPU, updating the weights costs as much as taking this many tokens forward and back.
 _TOKENS_PER_UPDATE = 110
-_CHINESE = re.compile("[\u4e00-\u9fff]")
 _WORD_BREAKS = re.compile(r"[_\s]+|(?<=[a-z])(?=[A-Z])")
 
 
@@ -63,18 +64,13 @@ def _unknown_share(backbone: Backbone, tokens: Sequence[Tokens], rows: int) -> f
     return float(np.mean(ids == backbone.tokenizer.unk_token_id)) if len(ids) else 0.0
 
 
-def is_chinese(inputs: Inputs) -> bool:
-    sample = "".join(inputs.describe(row)[:200] for row in range(min(200, len(inputs))))
-    return len(_CHINESE.findall(sample)) > len(sample) / 4
-
-
 def _check_vocabulary(backbone: Backbone, dataset: Dataset) -> None:
     share = _unknown_share(backbone, _tokenized(backbone, dataset)[1], len(dataset.known))
     if share > _MAX_UNKNOWN_SHARE:
-        fitting = "google-bert/bert-base-chinese" if is_chinese(dataset.train.inputs) else "FacebookAI/xlm-roberta-base"
+        others = [name for name in candidate_encoders(dataset.train.inputs) if name != backbone.name]
         raise InputError(
             f"model.name: the tokenizer of {backbone.name} knows too little of this data: {share:.0%} of the "
-            f"tokens are unknown. Use a model for its language, such as --set model.name={fitting}"
+            f"tokens are unknown. Use a model for its language, such as --set model.name={' or '.join(others[:2])}"
         )
 
 
@@ -97,7 +93,7 @@ def _take_over_head(network: TextClassifier, folder: Path, problem: Problem) -> 
     saved, weights = read_description(folder), read_weights(folder)
     assert isinstance(saved.config, TextConfig)
     old = weights_under("head.", weights)
-    same_features = saved.config.model.pooling == network.config.model.pooling
+    same_features = network.backbone.pooling(saved.config.model) == network.backbone.pooling(network.config.model)
     same_features &= old["centre"].shape == network.head.centre.shape
     if saved.config.has_kernel_head or saved.problem.kind != problem.kind or not same_features:
         return False
@@ -126,6 +122,8 @@ class TextTask(Task[TextConfig, TextClassifier]):
                     with problems.collect():
                         backbone.frozen_layers(config)
                         backbone.configure(config.model)
+                        backbone.pooling(config.model)
+                        backbone.dense_layers(config.model, empty=True)
                     data = config.data
                     cut = (data.max_len, data.max_chunks if data.truncation == "chunks" else 0, name)
                     if cut not in cuts:
@@ -156,6 +154,7 @@ class TextTask(Task[TextConfig, TextClassifier]):
             "model.pool_layers": pooled,
             "model.heads": config.model.heads or backbone.architecture.num_attention_heads,
             "model.prefix": backbone.prefix(config.model),
+            "model.pooling": AUTO if backbone.has_dense_layers(config.model) else backbone.pooling(config.model),
             "train.freeze": backbone.frozen_layers(config) if config.takes_steps else "all",
             "data.max_len": max_len,
             "data.label_names": config.data.label_names and len(rows) > len(dataset.known),
@@ -179,7 +178,10 @@ class TextTask(Task[TextConfig, TextClassifier]):
         update = _TOKENS_PER_UPDATE / (config.train.batch_size or len(dataset.train)) / config.train.grad_accum
         # Backward costs twice as much as forward. The head and the evaluations take about two more passes.
         stepping = trained * (3 * passes(config, len(dataset.train)) * (tokens + update) + 2 * tokens)
-        return Cost(weights + table, trained, weights * tokens, (weights - trained) * tokens + stepping)
+        width = shape.hidden_size * len(backbone.kept_layers(config.model)[1])
+        # In fp32, as a GPU keeps them.
+        kept = 4 * shape.hidden_size * tokens if config.takes_steps and trained < weights else 0
+        return Cost(weights + table, trained, weights * tokens, (weights - trained) * tokens + stepping, width, kept)
 
     def features_key(self, config: TextConfig, dataset: Dataset, *ignored: str) -> str:
         """Equal for configs whose untrained features are equal on this data, whatever the `ignored` keys hold."""
@@ -189,7 +191,7 @@ class TextTask(Task[TextConfig, TextClassifier]):
         rows = _tokenized(backbone, dataset)[0].inputs.fingerprint
         return digest([shape, backbone.version, rows, config.train.fast, config.train.precision, config.train.device])
 
-    def build(self, config: TextConfig, dataset: Dataset) -> Setup:
+    def build(self, config: TextConfig, dataset: Dataset, trained: np.ndarray) -> Setup:
         backbone, problem = load_backbone(config.model), dataset.problem
         rows, tokens = _tokenized(backbone, dataset)
         if problem.reads_magnitudes and config.model.encoder_dropout is None:

@@ -1,0 +1,24 @@
+import ast
+import re
+import sys
+import tomllib
+from importlib.metadata import packages_distributions
+
+from tests.tiny import ROOT
+
+
+def test_every_package_that_the_source_imports_is_declared():
+    def plain(requirement):
+        return re.sub(r"[-_.]", "", re.match(r"[\w.-]+", requirement)[0].lower())
+
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"]
+    declared = set(map(plain, project["dependencies"] + extras["hub"] + extras["onnx"]))
+    imported = set()
+    for path in [*ROOT.glob("cls_core/**/*.py"), *ROOT.glob("tune/**/*.py")]:
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+            imported.update(name.partition(".")[0] for name in [*names, getattr(node, "module", None)] if name)
+    providers = packages_distributions()
+    others = imported - sys.stdlib_module_names - {"cls_core", "tune"}
+    assert not [name for name in others if not declared & set(map(plain, providers[name]))]
