@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from cls_core.runtime.errors import InputError, WorkFailed
 
 if TYPE_CHECKING:
-    from cls_core.models.exports.onnx_running import OnnxPredictor
-    from cls_core.models.predictor import Predictor
+    from cls_core.exports.onnx_running import OnnxPredictor
+    from cls_core.prediction.predictor import Predictor
 
 __version__ = "0.2.0"
 __all__ = ["InputError", "WorkFailed", "load", "load_onnx"]
@@ -17,13 +17,13 @@ __all__ = ["InputError", "WorkFailed", "load", "load_onnx"]
 
 def load(model_dir: str | Path, *, device: str = "auto", precision: str = "auto") -> Predictor:
     """Open a model folder for prediction. Nothing is downloaded."""
-    from cls_core.models.predictor import Predictor
+    from cls_core.prediction.predictor import Predictor
 
     return Predictor(Path(model_dir), device=device, precision=precision)
 
 
 def load_onnx(export_dir: str | Path) -> OnnxPredictor:
     """Open a folder that `export --onnx` wrote, for prediction on the CPU without torch."""
-    from cls_core.models.exports.onnx_running import OnnxPredictor
+    from cls_core.exports.onnx_running import OnnxPredictor
 
     return OnnxPredictor(Path(export_dir))

@@ -12,7 +12,7 @@ from cls_core.runtime.errors import InputError, listing
 from cls_core.runtime.terminal import format_table
 
 if TYPE_CHECKING:
-    from cls_core.models.auditing import Audit
+    from cls_core.screening.auditing import Audit
 
 _ROWS_SHOWN, _LISTS_SHOWN, _TEXT_CHARACTERS = 20, 10, 70
 
@@ -28,7 +28,7 @@ def audit(data: Any, *, overrides: Mapping[str, Any] | None = None) -> Audit:
         if not isinstance(config, TextConfig):
             raise InputError("An audit needs a pretrained encoder's view of the rows, and a graph has none.")
 
-        from cls_core.models.auditing import audit_rows
+        from cls_core.screening.auditing import audit_rows
 
         return audit_rows(config, set(flatten(overrides or {})))
 

@@ -11,7 +11,7 @@ from cls_core import load
 from cls_core.runtime.cli import add_set_option, run_command, say
 
 if TYPE_CHECKING:
-    from cls_core.models.training_run import Trained
+    from cls_core.runs.training_run import Trained
 
 
 def distill(
@@ -26,8 +26,8 @@ def distill(
     from cls_core.config.files import flatten, load_config
     from cls_core.data.frames import as_path, is_path
     from cls_core.encoders.hub import with_encoder
-    from cls_core.models.distilling import student_settings, taught
-    from cls_core.models.training_run import defaults_in, run_training
+    from cls_core.runs.distilling import student_settings, taught
+    from cls_core.runs.training_run import defaults_in, run_training
     from cls_core.tasks.catalogue import prepare_dataset, read_dataset
 
     teacher, changes = load(model_dir), flatten(overrides or {})

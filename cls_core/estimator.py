@@ -17,8 +17,8 @@ from cls_core.config.files import flatten, load_config
 from cls_core.config.schema import TextConfig
 from cls_core.data.frames import as_path
 from cls_core.models.folder import model_files
-from cls_core.models.predictor import Predictor
-from cls_core.models.training_run import fit, prepared
+from cls_core.prediction.predictor import Predictor
+from cls_core.runs.training_run import fit, prepared
 from cls_core.runtime.files import write_files
 from cls_core.runtime.outputs import output_folder
 from cls_core.scoring.spelling import label_key

@@ -13,8 +13,8 @@ from cls_core.runtime.errors import InputError
 from cls_core.runtime.terminal import format_metrics, format_table, show
 
 if TYPE_CHECKING:
-    from cls_core.models.comparing import Comparison
-    from cls_core.models.predictor import Scores
+    from cls_core.prediction.comparing import Comparison
+    from cls_core.prediction.predictor import Scores
 
 _MAX_MATRIX_CLASSES = 30
 _CONFUSIONS_SHOWN = 20
@@ -77,7 +77,7 @@ def _main(arguments: argparse.Namespace) -> None:
         say(note)
     found, sections = {k: v for k, v in asdict(scores).items() if v is not None}, [format_scores(scores)]
     if other:
-        from cls_core.models.comparing import compare
+        from cls_core.prediction.comparing import compare
 
         comparison = compare(model, other, arguments.file, **reading)
         for note in comparison.notes:

@@ -21,12 +21,12 @@ def export_onnx(
     With `int8` it prints what that changed on held-out rows: those of `data`, or the model's own.
     With `min_precision` the graph has a second output, `accepted`.
     """
-    from cls_core.models.exports.onnx_running import require_packages
+    from cls_core.exports.onnx_running import require_packages
 
     require_packages("onnx", "onnxruntime", "onnxscript")
     with output_folder(Path(out), "--onnx") as draft:
-        from cls_core.models.exports.onnx_export import Exportable, write_onnx
-        from cls_core.models.exports.quantising import check_rows, quantise
+        from cls_core.exports.onnx_export import Exportable, write_onnx
+        from cls_core.exports.quantising import check_rows, quantise
 
         model = Exportable(Path(model_dir))
         rows = check_rows(model, data) if int8 else None
@@ -39,7 +39,7 @@ def export_onnx(
 def export_hf(model_dir: str | Path, out: str | Path) -> Path:
     """Write a folder that `SentenceTransformer` and `AutoModel` load, with a model card."""
     with output_folder(Path(out), "--hf") as draft:
-        from cls_core.models.exports.hf_export import write_hf
+        from cls_core.exports.hf_export import write_hf
 
         write_hf(Path(model_dir), draft)
     return Path(out)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from cls_core.runtime.cli import add_set_option, run_command, say
 
 if TYPE_CHECKING:
-    from cls_core.models.training_run import Trained
+    from cls_core.runs.training_run import Trained
 
 
 def train(
@@ -32,7 +32,7 @@ def train(
         # First without the heavy imports, so that a mistyped key is named at once.
         run_config = load_config(config, overrides, path)
 
-        from cls_core.models.training_run import defaults_in, prepared, run_training
+        from cls_core.runs.training_run import defaults_in, prepared, run_training
 
         if defaults := defaults_in(Path(out)):
             run_config = load_config(config, overrides, path, defaults)

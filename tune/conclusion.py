@@ -7,14 +7,14 @@ import numpy as np
 
 from cls_core.data.dataset import Dataset, Split
 from cls_core.models.folder import acceptance_files, write_metrics
-from cls_core.models.predictor import Predictor
-from cls_core.models.screening import screen_sample
+from cls_core.prediction.predictor import Predictor
 from cls_core.runtime.device import available_devices
 from cls_core.runtime.errors import WorkFailed
 from cls_core.runtime.files import write_file
 from cls_core.scoring.metrics import direction
 from cls_core.scoring.problem import Outcomes
 from cls_core.scoring.uncertainty import Difference, metric_scorer, standard_error
+from cls_core.screening.variants import screen_sample
 from cls_core.tasks.saved_model import ACCEPTANCE, read_metrics
 from tune.execution.coordinator import give_up_if_all_failed
 from tune.reporting.advice import advise, importances, rare_class_advice, scored_view

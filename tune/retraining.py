@@ -9,7 +9,7 @@ from typing import Any
 from cls_core.config.files import apply_overrides, flatten, parse_config, with_defaults
 from cls_core.config.schema import RunConfig
 from cls_core.data.frames import kept_under
-from cls_core.models.training_run import Trained, defaults_in, prepared, run_training
+from cls_core.runs.training_run import Trained, defaults_in, prepared, run_training
 from cls_core.runtime.cli import say
 from cls_core.runtime.errors import InputError
 from cls_core.runtime.files import digest, json_bytes, write_file
@@ -18,7 +18,7 @@ from cls_core.tasks.saved_model import read_description
 from cls_core.training.record import Evaluation
 from tune.planning.plan import ALL_ROWS
 from tune.stages.deliver import calibrations_of
-from tune.stages.recipes import on_all_rows
+from tune.study.recipes import on_all_rows
 from tune.study.record import KEPT_DATA, STUDIES, Study, study_lock
 from tune.study.runs import Run, State
 from tune.tracking.session import tracking

@@ -1,1 +1,1 @@
-"""Trained models: their folder, prediction and exports."""
+"""A model folder: the files that a training leaves, and the network that they give."""

@@ -14,7 +14,7 @@ from sentence_transformers.sentence_transformer import modules
 import cls_core
 from cls_core.config.files import load_config
 from cls_core.export import export_hf, export_onnx
-from cls_core.models import training_run
+from cls_core.runs import training_run
 from cls_core.runtime.errors import InputError
 from cls_core.train import train
 from tests.tiny import make_trainer

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 from transformers import AutoModel, pipeline
 
 import cls_core
-from cls_core.models.exports import quantising
+from cls_core.exports import quantising
 from cls_core.train import train
 from tests.tiny import ROOT, TOPICS, command, sentence, write_texts
 

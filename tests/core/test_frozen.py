@@ -18,8 +18,8 @@ from cls_core.config.sections import Train
 from cls_core.data.dataset import Split
 from cls_core.data.texts import Texts
 from cls_core.encoders.catalogue import candidate_encoders
-from cls_core.models.screening import FROZEN, screen_encoder, screen_sample
 from cls_core.scoring.regression import Regression
+from cls_core.screening.variants import FROZEN, screen_encoder, screen_sample
 from cls_core.tasks.catalogue import read_dataset
 from cls_core.tasks.heads import KernelHead
 from cls_core.tasks.text.model import TextClassifier

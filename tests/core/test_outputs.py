@@ -16,8 +16,8 @@ from onnx.numpy_helper import to_array
 
 import cls_core
 from cls_core.export import export_hf, export_onnx
-from cls_core.models.exports import hf_export, quantising
-from cls_core.models.predictor import Predictor
+from cls_core.exports import hf_export, quantising
+from cls_core.prediction.predictor import Predictor
 from cls_core.runtime.errors import InputError
 from cls_core.runtime.files import read_folder
 from cls_core.train import train

@@ -11,10 +11,10 @@ import pytest
 import cls_core
 from cls_core.audit import audit
 from cls_core.distill import distill
-from cls_core.models import auditing
 from cls_core.runtime.errors import InputError
 from cls_core.scoring.acceptance import Acceptance
 from cls_core.scoring.problem import Outcomes
+from cls_core.screening import auditing
 from cls_core.train import train
 from tests.tiny import TOPICS, command, sentence, write_texts
 

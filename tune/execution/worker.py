@@ -13,9 +13,9 @@ import numpy as np
 from cls_core.config.schema import RunConfig
 from cls_core.data.dataset import Dataset
 from cls_core.models.folder import model_files
-from cls_core.models.screening import screen_encoder, screen_sample
 from cls_core.runtime.device import breaks_the_process
 from cls_core.runtime.errors import Diverged, InputError, OutOfMemory, WorkFailed, first_line
+from cls_core.screening.variants import screen_encoder, screen_sample
 from cls_core.training.frozen import Cache
 from cls_core.training.loop import Trainer
 from cls_core.training.memory import ShrinkingRun

@@ -11,9 +11,9 @@ from cls_core.runtime.display import Tabular
 from tune.reporting.summary import summary
 from tune.reporting.tables import csv_table
 from tune.reporting.verdict import verdict
+from tune.study.files import Weights
 from tune.study.record import Study
 from tune.study.runs import Conclusion, Run
-from tune.study.weights import Weights
 
 _LEADERBOARD_ROWS = 20
 

@@ -10,9 +10,9 @@ from typing import ClassVar
 from cls_core.config.schema import RunConfig
 from cls_core.runtime.files import digest
 from tune.planning.plan import ALL_ROWS, Plan
+from tune.study.files import Weights
 from tune.study.record import Study
 from tune.study.runs import Kind, Outcome, Run, State
-from tune.study.weights import Weights
 
 # A run that has all cores to itself is this much faster than one of several, or more.
 SPEED_UP_ALONE = 1.6

@@ -11,7 +11,7 @@ from cls_core.scoring.uncertainty import metric_scorer
 from cls_core.training.record import Merit
 from tune.stages.agenda import Stage
 from tune.stages.contest import Contest
-from tune.stages.recipes import without_dev
+from tune.study.recipes import without_dev
 from tune.study.runs import Choice, Kind, Run, State
 
 _FRESH_SEED_OFFSET = 1000

@@ -4,10 +4,10 @@ from cls_core.scoring.problem import Calibration
 from cls_core.tasks.saved_model import read_description
 from tune.planning.plan import ALL_ROWS
 from tune.stages.agenda import Stage
-from tune.stages.recipes import on_all_rows
+from tune.study.files import Weights
+from tune.study.recipes import on_all_rows
 from tune.study.record import Study
 from tune.study.runs import Kind, Run, State
-from tune.study.weights import Weights
 
 
 def calibrations_of(candidate: Run, study: Study) -> list[Calibration]:

@@ -1,9 +1,9 @@
 """Which encoders, layers, pooling and length suit this data? One frozen pass of each encoder answers that."""
 
-from cls_core.models.screening import FROZEN, screen_sample
 from cls_core.runtime.files import digest
+from cls_core.screening.variants import FROZEN, screen_sample
+from tune.planning.latency import latency_of
 from tune.stages.agenda import Stage
-from tune.stages.latency import latency_of
 from tune.study.runs import Kind, Run, short_name
 
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from itertools import zip_longest
 
 from cls_core.config.schema import RunConfig
+from tune.planning.latency import latency_of
 from tune.stages.agenda import Agenda, Stage
-from tune.stages.latency import latency_of
 from tune.stages.sampling import Proposer
 from tune.study.runs import Kind, Run, State
 from tune.study.space import Point

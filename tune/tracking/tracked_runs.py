@@ -13,9 +13,9 @@ from cls_core.runtime.terminal import show
 from cls_core.training.record import Evaluation
 from tune.reporting.tables import column_titles, point_cells, value_text
 from tune.reporting.verdict import verdict, verdict_word
+from tune.study.files import BEST_CONFIG
 from tune.study.record import REPORT, Study
 from tune.study.runs import Kind, Run, short_name
-from tune.study.weights import BEST_CONFIG
 
 PARENT = "study"
 # Pruning and a time budget end a run as planned, and the tag `state` tells which it was.

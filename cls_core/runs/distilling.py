@@ -14,7 +14,7 @@ from cls_core.data.dataset import BLOCK_ROWS, Columns, Dataset, Split
 from cls_core.data.near_duplicates import first_equal
 from cls_core.data.reading import Source, read_texts
 from cls_core.data.texts import Texts
-from cls_core.models.predictor import Predictor
+from cls_core.prediction.predictor import Predictor
 from cls_core.runtime.errors import InputError, listing
 from cls_core.scoring.spelling import label_key
 

@@ -15,9 +15,9 @@ from cls_core.data.reading import read_files
 from cls_core.data.splitting import folds
 from cls_core.encoders.catalogue import best_single_encoder
 from cls_core.encoders.hub import with_encoder
-from cls_core.models.screening import FROZEN
 from cls_core.runtime.cli import say
 from cls_core.runtime.display import Tabular
+from cls_core.screening.variants import FROZEN
 from cls_core.tasks.catalogue import prepare_dataset
 from cls_core.training.kernel_ridge import LEAVE_OUT_ROWS, fit_kernel_head, leave_out
 from cls_core.training.loop import Trainer

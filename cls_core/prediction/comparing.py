@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from cls_core.data.dataset import Split
-from cls_core.models.predictor import Predictor
+from cls_core.prediction.predictor import Predictor
 from cls_core.runtime.errors import InputError
 from cls_core.scoring.metrics import direction
 from cls_core.scoring.problem import Outcomes, Problem

@@ -13,10 +13,10 @@ from cls_core.config.sections import Column
 from cls_core.data.dataset import BLOCK_ROWS, Columns, Inputs, Split
 from cls_core.data.frames import as_path, is_path
 from cls_core.data.reading import Source
-from cls_core.models.answering import Answerer
-from cls_core.models.explaining import Explainer
 from cls_core.models.folder import load_network
 from cls_core.models.trained_rows import TrainedRows
+from cls_core.prediction.answering import Answerer
+from cls_core.prediction.explaining import Explainer
 from cls_core.runtime.device import Runtime
 from cls_core.runtime.display import Tabular
 from cls_core.runtime.errors import InputError

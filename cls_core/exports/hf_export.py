@@ -15,7 +15,7 @@ from transformers import AutoModelForSequenceClassification, BertForSequenceClas
 from cls_core.config.schema import PATH_KEYS
 from cls_core.config.yaml_text import yaml_bytes
 from cls_core.data.texts import Texts
-from cls_core.models.exports.onnx_export import Exportable, check_texts
+from cls_core.exports.onnx_export import Exportable, check_texts
 from cls_core.runtime.errors import InputError, WorkFailed
 from cls_core.runtime.files import json_bytes
 from cls_core.tasks.heads import KERNEL_SHARPNESS, Head

@@ -20,7 +20,7 @@ from cls_core.config.schema import DATA_PATH_KEYS, RunConfig
 from cls_core.data.dataset import Dataset, describe_part
 from cls_core.encoders.hub import with_encoder
 from cls_core.models.folder import model_files, write_metrics
-from cls_core.models.predictor import Predictor
+from cls_core.prediction.predictor import Predictor
 from cls_core.runtime.cli import progress_console, say
 from cls_core.runtime.device import choose_device
 from cls_core.runtime.display import Tabular

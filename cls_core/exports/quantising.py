@@ -12,8 +12,8 @@ from cls_core.data.dataset import Split
 from cls_core.data.frames import is_path
 from cls_core.data.splitting import hold_out, sample_rows
 from cls_core.data.texts import Texts
-from cls_core.models.exports.onnx_export import Exportable
-from cls_core.models.exports.onnx_running import GRAPH, Session
+from cls_core.exports.onnx_export import Exportable
+from cls_core.exports.onnx_running import GRAPH, Session
 from cls_core.runtime.errors import InputError, WorkFailed
 from cls_core.runtime.patching import attribute
 from cls_core.scoring.metrics import direction

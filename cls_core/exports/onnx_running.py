@@ -15,7 +15,7 @@ from cls_core.config.migrations import upgrade_manifest
 from cls_core.config.sections import TextData
 from cls_core.data.dataset import BLOCK_ROWS, Columns, Inputs
 from cls_core.data.texts import Texts, texts_from_values
-from cls_core.models.answering import Answerer
+from cls_core.prediction.answering import Answerer
 from cls_core.runtime.errors import InputError, reading
 from cls_core.scoring.kinds import problem_from_json
 from cls_core.scoring.problem import Calibration

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from cls_core.config.migrations import FORMAT_VERSION
 from cls_core.config.schema import TextConfig
 from cls_core.data.texts import Texts
-from cls_core.models.exports.onnx_running import (
+from cls_core.exports.onnx_running import (
     DESCRIPTION,
     ENCODING_FIELDS,
     GRAPH,
@@ -25,7 +25,7 @@ from cls_core.models.exports.onnx_running import (
     encode,
 )
 from cls_core.models.folder import load_network
-from cls_core.models.predictor import Predictor
+from cls_core.prediction.predictor import Predictor
 from cls_core.runtime.errors import InputError, WorkFailed, first_line
 from cls_core.runtime.files import json_bytes
 from cls_core.scoring.acceptance import Rule

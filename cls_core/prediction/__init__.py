@@ -1,0 +1,1 @@
+"""Uses a saved model: predictions, scores, explanations and comparisons."""

@@ -1,0 +1,1 @@
+"""One training outside a search, from a config to a model folder."""

@@ -1,0 +1,1 @@
+"""Judges by frozen features alone: encoders in the screen, and labels in the audit."""
