@@ -11,7 +11,7 @@ import numpy as np
 from scipy.stats import norm
 
 from benchmarks.harness import Figure, report
-from cls_core.scoring.problem import Outcomes
+from cls_core.scoring.problem import ScoredRows
 from cls_core.scoring.uncertainty import Difference
 from tune.stages.contest import Contest
 from tune.study.runs import Evidence, Gain
@@ -20,16 +20,16 @@ _CONFIG_SPREAD, _RUN_SPREAD, _SEED_SPREAD = 0.4, 0.3, 0.03
 _TRIALS, _FINALISTS, _DEV_ROWS, _TEST_ROWS = 12, 2, 100, 500
 
 
-def accuracy(outcomes: Outcomes, _targets: np.ndarray) -> float:
+def accuracy(outcomes: ScoredRows, _targets: np.ndarray) -> float:
     return float(outcomes.predicted.mean())
 
 
 def simulated_run(
     random: np.random.Generator, skill: float, difficulty: np.ndarray, seed_spread: float = 0
-) -> Outcomes:
+) -> ScoredRows:
     margin = skill + random.normal(0, seed_spread) - difficulty - random.normal(0, _RUN_SPREAD, len(difficulty))
     chance = norm.cdf(2 * margin)
-    return Outcomes(margin > 0, 1 - chance, 1 - (1 - chance) ** 2)
+    return ScoredRows(margin > 0, 1 - chance, 1 - (1 - chance) ** 2)
 
 
 def coverage(rows: int, seed_spread: float, studies: int) -> float:
@@ -63,7 +63,7 @@ def _study(random: np.random.Generator, evidence: str, advantage: float) -> Gain
         for name, skill in skills.items()
         for index, rows in enumerate(rounds)
     }
-    best = sorted(list(skills)[1:], key=lambda name: -runs[name, 0].credits.mean())[:_FINALISTS]
+    best = sorted(list(skills)[1:], key=lambda name: -runs[name, 0].brier_scores.mean())[:_FINALISTS]
     done = {(name, 0) for name in skills}
     contest = Contest(
         costs=dict.fromkeys(["0", *best], 1.0),

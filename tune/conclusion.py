@@ -12,7 +12,7 @@ from cls_core.runtime.device import available_devices
 from cls_core.runtime.errors import WorkFailed
 from cls_core.runtime.files import write_file
 from cls_core.scoring.metrics import direction
-from cls_core.scoring.problem import Outcomes
+from cls_core.scoring.problem import ScoredRows
 from cls_core.scoring.uncertainty import Difference, metric_scorer, standard_error
 from cls_core.screening.variants import screen_sample
 from cls_core.tasks.saved_model import ACCEPTANCE, read_metrics
@@ -31,7 +31,7 @@ def _predictor(agenda: Agenda, run: Run) -> Predictor:
     return Predictor(agenda.weights.folder(run), device=device if device in available_devices() else "auto")
 
 
-def _on_test(agenda: Agenda, run: Run | None) -> Outcomes | None:
+def _on_test(agenda: Agenda, run: Run | None) -> ScoredRows | None:
     if run is None or not (dataset := agenda.plan.dataset(run.config)).test:
         return None
     if (outcomes := agenda.weights.outcomes(run, "test")) is None:
@@ -40,7 +40,7 @@ def _on_test(agenda: Agenda, run: Run | None) -> Outcomes | None:
     return outcomes
 
 
-def _on_dev(agenda: Agenda, winner: Run, dataset: Dataset) -> Outcomes | None:
+def _on_dev(agenda: Agenda, winner: Run, dataset: Dataset) -> ScoredRows | None:
     """None for a screen, which may have been fitted on dev."""
     if winner.config.data.fold_dev:
         return None
@@ -61,12 +61,12 @@ def _store_held_out(agenda: Agenda, winner: Run, folder: Path) -> None:
     if found and not (folder / ACCEPTANCE).exists():
         known = dataset.known.take(np.concatenate([held for _, held in found]))
         for name, content in acceptance_files(
-            Outcomes.joined([part for part, _ in found]), known.targets, known.groups, dataset.problem
+            ScoredRows.joined([part for part, _ in found]), known.targets, known.groups, dataset.problem
         ).items():
             write_file(folder / name, content)
 
 
-def _doubts(agenda: Agenda) -> tuple[Split, Outcomes] | None:
+def _doubts(agenda: Agenda) -> tuple[Split, ScoredRows] | None:
     """The best screen's rows with their leave-one-out predictions, unless those were of the latest rows only."""
     screens = agenda.study.ranked(Kind.SCREEN)
     outcomes = agenda.weights.outcomes(screens[0]) if screens else None
@@ -136,9 +136,9 @@ def conclude(agenda: Agenda) -> Conclusion:
         advice += advise(study, winner, importance, len(dataset.dev), error)
         conclusion = replace(conclusion, advice=list(filter(None, advice)))
 
-    from tune.reporting.report import Predictions, render_report
+    from tune.reporting.report import ReportRows, render_report
 
-    shown = Predictions(on_dev, _on_test(agenda, study.runs[conclusion.delivered]), _doubts(agenda))
+    shown = ReportRows(on_dev, _on_test(agenda, study.runs[conclusion.delivered]), _doubts(agenda))
     write_file(study.folder / REPORT, render_report(study, conclusion, view, importance, dataset, shown).encode())
     study.conclude(conclusion)
     weights.tidy()

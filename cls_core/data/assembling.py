@@ -101,7 +101,7 @@ def _hold_out_missing(splits: dict[str, Split], problem: Problem, data: TextData
         if len(between := np.setdiff1d(np.arange(len(whole)), np.concatenate([kept, held]))):
             fate = "are trained on only together with dev" if name == "dev" else "are left out"
             notes.append(f"{len(between):,} earlier row(s) share a group or a text with those, and {fate}.")
-            splits.update({"aside": whole.take(between)} if name == "dev" else {})
+            splits.update({"excluded_rows": whole.take(between)} if name == "dev" else {})
         in_held, in_kept = (problem.support(splits[part].targets) for part in (name, "train"))
         if absent := [label for label, rows in zip(problem.names, in_held, strict=True) if not rows]:
             reason = "With too few rows to split" if whole.times is None else "With no rows among the latest"
@@ -139,11 +139,11 @@ def read_text_dataset(data: TextData) -> Dataset:
 
     shown = [describe_targets(problem, splits["train"].targets), *_samples(splits["train"], problem)]
     notes += unseen_notes(problem, splits) + _hold_out_missing(splits, problem, data, files["train"].table.source)
-    train, dev, test, aside = splits["train"], splits["dev"], splits.get("test"), splits.get("aside")
+    train, dev, test, excluded_rows = splits["train"], splits["dev"], splits.get("test"), splits.get("excluded_rows")
     if train.weights is not None and not train.weights.any():
         raise InputError(
             f"{files['train'].table.source}: the rows that are left to train on all have the weight 0. "
             "Give more rows a weight, or remove data.weight."
         )
-    dataset = Dataset(train, dev, test, problem, read.columns, (), "dev" not in files, aside)
+    dataset = Dataset(train, dev, test, problem, read.columns, (), "dev" not in files, excluded_rows)
     return dataset.with_notes([*read.notes, *shown, *notes])

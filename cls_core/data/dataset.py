@@ -142,13 +142,13 @@ class Dataset:
     # Whether we cut dev out of the training file.
     dev_is_held_out: bool = False
     # Earlier rows of the groups that a dev set of the latest rows holds. They are trained on only together with dev.
-    aside: Split | None = None
+    excluded_rows: Split | None = None
 
     @cached_property
     def known(self) -> Split:
         """Every row but test's: train's first, then dev's. Folds and refits are sets of indices into it."""
         rows = self.train.joined(self.dev)
-        return rows.joined(self.aside) if self.aside else rows
+        return rows.joined(self.excluded_rows) if self.excluded_rows else rows
 
     @property
     def dev_rows(self) -> np.ndarray:

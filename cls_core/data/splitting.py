@@ -134,4 +134,4 @@ def sampled(dataset: Dataset, size: int | None) -> Dataset:
         return dataset
     limits = ((dataset.train, size), (dataset.dev, size // 5))
     train, dev = (split.take(sample_rows(split, dataset.problem, most)) for split, most in limits)
-    return replace(dataset, train=train, dev=dev, aside=None)
+    return replace(dataset, train=train, dev=dev, excluded_rows=None)

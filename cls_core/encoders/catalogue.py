@@ -16,7 +16,7 @@ _NEARLY_ALL, _SOME = 0.9, 0.2
 _MOST_FOR_OTHER_LANGUAGES = 3
 
 
-class Entry(Section):
+class Encoder(Section):
     """One encoder of `catalogue.yaml`, which explains the fields."""
 
     name: str
@@ -27,9 +27,9 @@ class Entry(Section):
 
 
 @cache
-def entries() -> list[Entry]:
+def entries() -> list[Encoder]:
     path = Path(__file__).with_name("catalogue.yaml")
-    return [Entry(**entry) for entry in parse_yaml(path.read_text("utf-8"), path)]
+    return [Encoder(**entry) for entry in parse_yaml(path.read_text("utf-8"), path)]
 
 
 @cache
@@ -47,7 +47,7 @@ def _languages(texts: tuple[str, ...]) -> Counter[str]:
     return found or Counter("en" if text.isascii() else "und" for text in texts)
 
 
-def _suitable(inputs: Inputs) -> list[Entry]:
+def _suitable(inputs: Inputs) -> list[Encoder]:
     rows = range(0, len(inputs), max(1, len(inputs) // _SAMPLE_ROWS))
     counts = _languages(tuple(inputs.describe(row)[:_SAMPLE_CHARACTERS] for row in rows))
     english = [entry for entry in entries() if entry.languages == ("en",)]

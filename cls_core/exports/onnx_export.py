@@ -31,12 +31,12 @@ from cls_core.runtime.files import json_bytes
 from cls_core.scoring.acceptance import Rule
 from cls_core.scoring.kinds import problem_to_json
 from cls_core.tasks.saved_model import read_acceptance, read_description
-from cls_core.tasks.text.model import TextClassifier, make_cutter, make_template
+from cls_core.tasks.text.model import TextNetwork, make_cutter, make_template
 
 _TOLERANCE = 1e-3
 
 
-def _with_prefix(network: TextClassifier) -> processors.PostProcessor:
+def _with_prefix(network: TextNetwork) -> processors.PostProcessor:
     """Adds the prefix with the special tokens, so that whoever runs the export need not know of it."""
     layouts, specials = [], []
     for columns in (1, 2):
@@ -61,7 +61,7 @@ class Exportable:
                 f"{folder} holds a {config.task} model, and only text models export. Use cls_core.predict."
             )
         network = load_network(folder, self.description, {"train.fast": False}).eval()
-        assert isinstance(network, TextClassifier)
+        assert isinstance(network, TextNetwork)
         self.config, self.network, self.columns = config, network, 1 + self.description.columns.is_pair
         self.template = make_template(config, network.backbone, self.columns)
         self.cutter = make_cutter(config, network.backbone, self.template)

@@ -17,7 +17,7 @@ from cls_core.runtime.errors import reading
 from cls_core.runtime.files import json_bytes, write_file
 from cls_core.scoring.acceptance import Acceptance
 from cls_core.scoring.kinds import problem_to_json
-from cls_core.scoring.problem import Outcomes, Problem
+from cls_core.scoring.problem import Problem, ScoredRows
 from cls_core.tasks.catalogue import task_for
 from cls_core.tasks.interface import Network
 from cls_core.tasks.saved_model import (
@@ -37,7 +37,9 @@ def config_files(asked: RunConfig, resolved: Resolved) -> dict[str, bytes]:
     return {CONFIG: config_yaml(asked), EXACT_CONFIG: config_yaml(asked.replace(resolved.settings()))}
 
 
-def acceptance_files(outcomes: Outcomes, targets: np.ndarray, groups: np.ndarray, problem: Problem) -> dict[str, bytes]:
+def acceptance_files(
+    outcomes: ScoredRows, targets: np.ndarray, groups: np.ndarray, problem: Problem
+) -> dict[str, bytes]:
     acceptance = Acceptance.of(outcomes, ~problem.mistakes(outcomes.predicted, targets), groups)
     return {ACCEPTANCE: json_bytes(asdict(acceptance))} if acceptance else {}
 

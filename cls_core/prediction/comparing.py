@@ -9,7 +9,7 @@ from cls_core.data.dataset import Split
 from cls_core.prediction.predictor import Predictor
 from cls_core.runtime.errors import InputError
 from cls_core.scoring.metrics import direction
-from cls_core.scoring.problem import Outcomes, Problem
+from cls_core.scoring.problem import Problem, ScoredRows
 from cls_core.scoring.uncertainty import Difference, metric_scorer
 
 _SMALLEST_MOVE = 0.005
@@ -60,7 +60,7 @@ def compare(model: Predictor, other: Predictor, path: str, **reading: Any) -> Co
         raise different
     # Losses are not comparable between models with different labels.
     metric, unused = problem.plain_metric(model.config.train.metric), np.zeros(len(true))
-    sides = [Outcomes(problem.encode(said, str), unused, unused) for said in (ours, theirs)]
+    sides = [ScoredRows(problem.encode(said, str), unused, unused) for said in (ours, theirs)]
     difference = Difference(sides[:1], sides[1:], targets, metric_scorer(problem, metric), split.groups[rows])
     gain = difference.judged()
     moves = [

@@ -23,7 +23,7 @@ from cls_core.runtime.errors import InputError
 from cls_core.runtime.terminal import format_metrics
 from cls_core.scoring.acceptance import Acceptance
 from cls_core.scoring.further_metrics import scored_by
-from cls_core.scoring.problem import Outcomes, Problem
+from cls_core.scoring.problem import Problem, ScoredRows
 from cls_core.tasks.catalogue import task_for
 from cls_core.tasks.saved_model import read_acceptance, read_description
 from cls_core.training.inference import infer, read_inputs
@@ -42,7 +42,7 @@ class Scores(Tabular):
     accepted: dict[str, float | None] | None = None
 
     @classmethod
-    def of(cls, outcomes: Outcomes, targets: np.ndarray, problem: Problem) -> "Scores":
+    def of(cls, outcomes: ScoredRows, targets: np.ndarray, problem: Problem) -> "Scores":
         tables = problem.per_class(outcomes.predicted, targets), problem.confusions(outcomes.predicted, targets)
         return cls(len(targets), problem.score(outcomes, targets), *tables)
 
@@ -89,10 +89,10 @@ class Predictor(Answerer):
     def _judged(self, inputs: Inputs, min_precision: float | None) -> tuple[np.ndarray, np.ndarray | None]:
         if min_precision is None:
             return self.scores(inputs), None
-        readings = self._readings(inputs)
-        scores = self.problem.scores(readings[:, :-1].astype(float), self.calibration)
+        outputs = self._outputs(inputs)
+        scores = self.problem.scores(outputs[:, :-1].astype(float), self.calibration)
         certainty = self.problem.certainty(scores, self.calibration)
-        return scores, self._acceptance.rule(min_precision).accepts(certainty, readings[:, -1])
+        return scores, self._acceptance.rule(min_precision).accepts(certainty, outputs[:, -1])
 
     def _reasons(self, inputs: Inputs) -> list[dict[str, Any]]:
         return self._explainer.explain(inputs)
@@ -141,17 +141,17 @@ class Predictor(Answerer):
         precision = float(right[accepted].mean()) if accepted.any() else None
         return replace(scores, accepted={"coverage": float(accepted.mean()), "precision": precision})
 
-    def outcomes(self, split: Split, problem: Problem | None = None) -> Outcomes:
+    def outcomes(self, split: Split, problem: Problem | None = None) -> ScoredRows:
         """`problem` is that of the model's own training, which may carry a user's metric."""
-        readings, problem = self._readings(split.inputs), problem or self.problem
-        return problem.judge(readings[:, :-1], split.targets, self.calibration, familiarity=readings[:, -1])
+        outputs, problem = self._outputs(split.inputs), problem or self.problem
+        return problem.judge(outputs[:, :-1], split.targets, self.calibration, familiarity=outputs[:, -1])
 
-    def _readings(self, inputs: Inputs) -> np.ndarray:
+    def _outputs(self, inputs: Inputs) -> np.ndarray:
         return read_inputs(self.network, inputs, self.runtime)
 
     def logits(self, inputs: Inputs) -> np.ndarray:
         if self.network.uses_context:
-            return self._readings(inputs)[:, :-1]
+            return self._outputs(inputs)[:, :-1]
         return infer(self.network, self.network.encode(inputs), self.runtime)
 
     def scores(self, inputs: Inputs) -> np.ndarray:

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.special import betaincinv
 
 from cls_core.runtime.errors import InputError
-from cls_core.scoring.problem import Outcomes
+from cls_core.scoring.problem import ScoredRows
 
 # The bounds of all levels hold together with this probability, so any one of them may be picked afterwards.
 CONFIDENCE = 0.9
@@ -50,7 +50,7 @@ class Acceptance:
     levels: list[Level]
 
     @classmethod
-    def of(cls, outcomes: Outcomes, is_right: np.ndarray, groups: np.ndarray | None = None) -> "Acceptance | None":
+    def of(cls, outcomes: ScoredRows, is_right: np.ndarray, groups: np.ndarray | None = None) -> "Acceptance | None":
         """None for a problem whose predictions have no certainty. Rows with equal `groups` count as one."""
         groups = np.arange(len(is_right)) if groups is None else groups
         if outcomes.certainty is None or outcomes.familiarity is None:

@@ -13,17 +13,17 @@ from cls_core.runtime.errors import InputError, first_line
 from cls_core.runtime.files import digest
 from cls_core.scoring.classes import Classes
 from cls_core.scoring.metrics import ratio
-from cls_core.scoring.problem import FurtherMetric, Outcomes, Problem
+from cls_core.scoring.problem import FurtherMetric, Problem, ScoredRows
 from cls_core.scoring.single_label import SingleLabel
 
 
-def _weighted_f1(problem: Problem, outcomes: Outcomes, targets: np.ndarray) -> float:
+def _weighted_f1(problem: Problem, outcomes: ScoredRows, targets: np.ndarray) -> float:
     assert isinstance(problem, Classes)
     counts = problem.counts(outcomes.predicted, targets)
     return float(ratio(counts.f1 @ counts.true, counts.true.sum()))
 
 
-def _ranking(name: str, problem: Problem, outcomes: Outcomes, targets: np.ndarray) -> float:
+def _ranking(name: str, problem: Problem, outcomes: ScoredRows, targets: np.ndarray) -> float:
     """The mean over the labels that some of the rows have and some lack. Of two classes, the positive one's."""
     from sklearn import metrics
 
@@ -36,7 +36,7 @@ def _ranking(name: str, problem: Problem, outcomes: Outcomes, targets: np.ndarra
     return float(np.mean(found or [0.5]))
 
 
-def _own(name: str, function: Callable[..., Any], problem: Problem, outcomes: Outcomes, targets: np.ndarray) -> float:
+def _own(name: str, function: Callable[..., Any], problem: Problem, outcomes: ScoredRows, targets: np.ndarray) -> float:
     options = {}
     if outcomes.scores is not None:
         import pandas as pd

@@ -13,7 +13,7 @@ from cls_core.config.sections import Train
 from cls_core.runtime.errors import InputError
 from cls_core.scoring.classes import Classes
 from cls_core.scoring.metrics import Counts, direction
-from cls_core.scoring.problem import Calibration, Outcomes
+from cls_core.scoring.problem import Calibration, ScoredRows
 from cls_core.scoring.spelling import Place, label_key, members
 
 if TYPE_CHECKING:
@@ -121,7 +121,7 @@ class MultiLabel(Classes):
         def merit(cut: float) -> float:
             if further and not further.needs_scores:
                 return direction(further.name) * further.function(
-                    self, Outcomes(chances >= cut, unused, unused), targets
+                    self, ScoredRows(chances >= cut, unused, unused), targets
                 )
             return self.measure(chances >= cut, targets)[self.plain_metric(settings.metric)]
 
@@ -162,7 +162,7 @@ class MultiLabel(Classes):
             "micro_f1": counts.micro_f1,
         }
 
-    def _credits(self, scores: np.ndarray, targets: np.ndarray, metric: str | None) -> np.ndarray:
+    def _brier_scores(self, scores: np.ndarray, targets: np.ndarray, metric: str | None) -> np.ndarray:
         errors, positives = np.square(scores - self.dense(targets)), self.support(targets)
         if metric == "macro_f1":
             return 1 - (errors * len(targets) / np.maximum(positives, 1)).mean(axis=1) / 2

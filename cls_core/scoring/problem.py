@@ -32,12 +32,12 @@ _LOSS_OF_THE_IMPOSSIBLE = -np.log(np.finfo(float).eps)
 
 
 @dataclass(frozen=True)
-class Outcomes:
-    """For each row: the prediction (in the form of the targets), its loss, and its share of the smooth score."""
+class ScoredRows:
+    """For each row: the prediction (in the form of the targets), its loss, and one minus its scaled Brier score."""
 
     predicted: np.ndarray
     losses: np.ndarray
-    credits: np.ndarray
+    brier_scores: np.ndarray
     # How sure each prediction is, and how like the training data its row, where those are known.
     certainty: np.ndarray | None = None
     familiarity: np.ndarray | None = None
@@ -47,11 +47,11 @@ class Outcomes:
     def arrays(self) -> dict[str, np.ndarray]:
         return {name: array for name, array in vars(self).items() if array is not None}
 
-    def take(self, indices: np.ndarray) -> Outcomes:
-        return Outcomes(**{name: array[indices] for name, array in self.arrays().items()})
+    def take(self, indices: np.ndarray) -> ScoredRows:
+        return ScoredRows(**{name: array[indices] for name, array in self.arrays().items()})
 
     @classmethod
-    def joined(cls, parts: Sequence[Outcomes]) -> Outcomes:
+    def joined(cls, parts: Sequence[ScoredRows]) -> ScoredRows:
         shared = [name for name in parts[0].arrays() if all(name in part.arrays() for part in parts)]
         return cls(**{name: np.concatenate([getattr(part, name) for part in parts]) for name in shared})
 
@@ -60,7 +60,7 @@ class Outcomes:
 class HeldOut:
     """A model's outcomes on rows that it was not trained on, under the calibration that was fitted to them."""
 
-    outcomes: Outcomes
+    outcomes: ScoredRows
     targets: np.ndarray
     groups: np.ndarray
     calibration: Calibration
@@ -72,7 +72,7 @@ class FurtherMetric:
 
     name: str
     # From the problem, some rows' outcomes and their targets.
-    function: Callable[[Problem, Outcomes, np.ndarray], float]
+    function: Callable[[Problem, ScoredRows, np.ndarray], float]
     needs_scores: bool = False
     # Of a user's own function, a digest of its source.
     version: str = ""
@@ -248,7 +248,7 @@ class Problem(ABC):
         """Every metric but the loss."""
 
     @abstractmethod
-    def _credits(self, scores: np.ndarray, targets: np.ndarray, metric: str | None) -> np.ndarray:
+    def _brier_scores(self, scores: np.ndarray, targets: np.ndarray, metric: str | None) -> np.ndarray:
         """One minus each row's squared error, scaled and weighted so that the mean moves as the metric does."""
 
     def row_losses(self, logits: np.ndarray, dense: np.ndarray) -> np.ndarray:
@@ -263,17 +263,17 @@ class Problem(ABC):
         calibration: Calibration,
         metric: str | None = None,
         familiarity: np.ndarray | None = None,
-    ) -> Outcomes:
+    ) -> ScoredRows:
         scores = self.scores(logits.astype(float), calibration)
         losses = self.row_losses(logits / calibration.temperature, self.dense(targets))
         rows, labels = self.memberships(targets)
         np.add.at(losses, rows[labels >= self.outputs], _LOSS_OF_THE_IMPOSSIBLE / self.decisions_per_row)
-        credits = -losses if metric == "loss" else self._credits(scores, targets, metric)
+        brier_scores = -losses if metric == "loss" else self._brier_scores(scores, targets, metric)
         kept = scores if self.further and self.further.needs_scores else None
         predicted, certainty = self.decide(scores, calibration), self.certainty(scores, calibration)
-        return Outcomes(predicted, losses, credits, certainty, familiarity, kept)
+        return ScoredRows(predicted, losses, brier_scores, certainty, familiarity, kept)
 
-    def score(self, outcomes: Outcomes, targets: np.ndarray) -> dict[str, float]:
+    def score(self, outcomes: ScoredRows, targets: np.ndarray) -> dict[str, float]:
         further = {self.further.name: self.further.function(self, outcomes, targets)} if self.further else {}
         return {**further, **self.measure(outcomes.predicted, targets), "loss": float(outcomes.losses.mean())}
 

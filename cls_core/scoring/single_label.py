@@ -123,7 +123,7 @@ class SingleLabel(Classes):
             "mcc": float(ratio(above_chance, np.sqrt((rows**2 - said @ said) * (rows**2 - true @ true)))),
         }
 
-    def _credits(self, scores: np.ndarray, targets: np.ndarray, metric: str | None) -> np.ndarray:
+    def _brier_scores(self, scores: np.ndarray, targets: np.ndarray, metric: str | None) -> np.ndarray:
         errors = (np.square(scores - self.dense(targets)).sum(axis=1) + (targets >= self.outputs)) / 2
         if metric == "macro_f1":
             weights = 1 / np.bincount(targets)[targets]

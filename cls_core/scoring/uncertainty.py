@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import stdtrit
 
 from cls_core.scoring.metrics import direction
-from cls_core.scoring.problem import Outcomes, Problem
+from cls_core.scoring.problem import Problem, ScoredRows
 
 _RESAMPLES = 200
 # Beyond this many different rows, only those with the largest losses are left out in turn.
@@ -18,15 +18,15 @@ _MOST_ROWS_LEFT_OUT = 1500
 _MOST_RANKED_ROWS_LEFT_OUT = 100
 
 # From some rows' outcomes and targets to a score of which more is better.
-Scorer = Callable[[Outcomes, np.ndarray], float]
+Scorer = Callable[[ScoredRows, np.ndarray], float]
 
 
 def metric_scorer(problem: Problem, metric: str) -> Scorer:
     return lambda outcomes, targets: direction(metric) * problem.score(outcomes, targets)[metric]
 
 
-def smooth_scorer(outcomes: Outcomes, _targets: np.ndarray) -> float:
-    return float(outcomes.credits.mean())
+def smooth_scorer(outcomes: ScoredRows, _targets: np.ndarray) -> float:
+    return float(outcomes.brier_scores.mean())
 
 
 def _resampled_variance(statistic: Callable[[np.ndarray], float], groups: np.ndarray) -> float:
@@ -38,7 +38,7 @@ def _resampled_variance(statistic: Callable[[np.ndarray], float], groups: np.nda
     return float(variance) * count / max(count - 1, 1)
 
 
-def standard_error(outcomes: Outcomes, targets: np.ndarray, groups: np.ndarray, scorer: Scorer) -> float:
+def standard_error(outcomes: ScoredRows, targets: np.ndarray, groups: np.ndarray, scorer: Scorer) -> float:
     """Of one model's score, had other rows been drawn."""
     return _resampled_variance(lambda rows: scorer(outcomes.take(rows), targets[rows]), groups) ** 0.5
 
@@ -47,8 +47,8 @@ def standard_error(outcomes: Outcomes, targets: np.ndarray, groups: np.ndarray, 
 class Difference:
     """One model's score less another's, over runs that are paired by seed and scored on the same rows."""
 
-    ours: Sequence[Outcomes]
-    theirs: Sequence[Outcomes]
+    ours: Sequence[ScoredRows]
+    theirs: Sequence[ScoredRows]
     targets: np.ndarray
     scorer: Scorer
     # Rows with equal numbers count as one. Left out, every row stands alone.

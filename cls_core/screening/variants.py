@@ -15,7 +15,7 @@ from cls_core.data.splitting import sample_rows
 from cls_core.runtime.device import Runtime
 from cls_core.tasks.interface import Batch
 from cls_core.tasks.text.backbone import load_backbone
-from cls_core.tasks.text.model import TextClassifier
+from cls_core.tasks.text.model import TextNetwork
 from cls_core.tasks.text.pooling import make_pooling
 from cls_core.tasks.text.task import TextTask
 from cls_core.training.frozen import Cache, WatchedExamples
@@ -45,7 +45,7 @@ def screen_sample(dataset: Dataset, config: RunConfig, with_dev: bool) -> Datase
     size = sum(min(len(pool.inputs.describe(row).encode()), longest) for row in rows.tolist()) / len(rows)
     count = max(_FEWEST_SAMPLE_ROWS, int(_SAMPLE_CHARACTERS / max(size, 1)))
     sample = pool.take(rows if count >= len(rows) else sample_rows(pool, dataset.problem, count))
-    return replace(dataset, train=sample, dev=sample.take(np.empty(0, int)), test=None, aside=None)
+    return replace(dataset, train=sample, dev=sample.take(np.empty(0, int)), test=None, excluded_rows=None)
 
 
 def _lengths(config: TextConfig, sample: Dataset, pinned: dict[str, Any]) -> list[int]:
@@ -57,7 +57,7 @@ def _lengths(config: TextConfig, sample: Dataset, pinned: dict[str, Any]) -> lis
 
 
 def _screen_length(
-    config: TextConfig, sample: Dataset, pinned: dict[str, Any], runtime: Runtime, pulse: Callable[[], None]
+    config: TextConfig, sample: Dataset, pinned: dict[str, Any], runtime: Runtime, on_batch: Callable[[], None]
 ) -> list[tuple[Variant, Tensor]]:
     """Each variant with its features."""
     backbone, problem = load_backbone(config.model), sample.problem
@@ -72,7 +72,7 @@ def _screen_length(
     pooled = sorted(set().union(*layer_sets))
     setup = TextTask().build(config.replace({"model.pool_layers": pooled}), sample, np.arange(len(sample.train)))
     network, size = setup.network.to(runtime.device), backbone.architecture.hidden_size
-    assert isinstance(network, TextClassifier)
+    assert isinstance(network, TextNetwork)
     poolings = [
         network.pooling if name == config.model.pooling else make_pooling(name, size, len(pooled))
         for name in choices["model.pooling"]
@@ -83,12 +83,12 @@ def _screen_length(
         return torch.stack([network.pooled(states, batch, pooling) for pooling in poolings], dim=1)
 
     started = time.perf_counter()
-    found = infer(network, WatchedExamples(setup.examples, pulse), runtime, None, every_feature)
+    found = infer(network, WatchedExamples(setup.examples, on_batch), runtime, None, every_feature)
     seconds = (time.perf_counter() - started) / len(found)
     vectors = torch.from_numpy(found).unflatten(2, (len(pooled), size))
 
     def scored(pooling: str, layers: tuple[int, ...], with_names: bool) -> tuple[Variant, Tensor]:
-        pulse()
+        on_batch()
         features = vectors[:, choices["model.pooling"].index(pooling), list(map(pooled.index, layers))].flatten(1)
         rows = setup.rows.take(np.arange(min(len(setup.rows), 2 * LEAVE_OUT_ROWS) if with_names else len(sample.train)))
         loss = Loss(problem, rows, config.train, torch.device("cpu"))
@@ -98,7 +98,7 @@ def _screen_length(
         settings = {"model.pooling": pooling, "model.pool_layers": layer_sets[layers]}
         settings.update({"data.max_len": config.data.max_len, "data.label_names": with_names})
         metrics = problem.score(outcomes, left_out.targets)
-        return Variant(settings, metrics, float(outcomes.credits.mean()), seconds), features
+        return Variant(settings, metrics, float(outcomes.brier_scores.mean()), seconds), features
 
     has_names = len(setup.rows) > len(sample.train)
     with_names = has_names and pinned.get("data.label_names", True)
@@ -112,7 +112,7 @@ def _screen_length(
 
 
 def screen_encoder(
-    config: RunConfig, sample: Dataset, pinned: dict[str, Any], cache: Cache, pulse: Callable[[], None]
+    config: RunConfig, sample: Dataset, pinned: dict[str, Any], cache: Cache, on_batch: Callable[[], None]
 ) -> list[Variant]:
     """Best first. The best one's features go into the cache, so that training it takes no second pass.
 
@@ -125,7 +125,7 @@ def screen_encoder(
     with runtime.active():
         runtime.seed(config.train.seed)
         for length in _lengths(config, sample, pinned):
-            found += _screen_length(config.replace({"data.max_len": length}), sample, pinned, runtime, pulse)
+            found += _screen_length(config.replace({"data.max_len": length}), sample, pinned, runtime, on_batch)
     found.sort(key=lambda result: -result[0].smooth)
     best, features = found[0]
     if best.settings["model.pooling"] != "pooler":

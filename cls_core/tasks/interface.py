@@ -57,14 +57,14 @@ class Network(nn.Module, ABC):
     def forward(self, batch: Batch) -> Tensor:
         return self.logits(self.features(batch), batch)
 
-    def readings(self, features: Tensor, batch: Batch) -> Tensor:
+    def outputs(self, features: Tensor, batch: Batch) -> Tensor:
         """The logits, and as one more column how familiar each example is."""
         logits = self.logits(features, batch).float()
         with torch.autocast(features.device.type, enabled=False):
             return torch.cat([logits, self.head.familiarity(features)[:, None]], dim=1)
 
     def in_context(self, inputs: Any, read: Callable[[Inputs], np.ndarray]) -> np.ndarray:
-        """The final readings of the inputs, given a way to `read` any inputs each on its own."""
+        """The final outputs of the inputs, given a way to `read` any inputs each on its own."""
         return read(inputs)
 
     def frozen_states(self, batch: Batch) -> list[Tensor]:

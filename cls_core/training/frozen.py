@@ -58,17 +58,17 @@ class Cache:
 
 @dataclass(frozen=True)
 class WatchedExamples:
-    """Examples that call `pulse` before every batch, so that whoever drives a long pass can end it by raising."""
+    """Examples that call `on_batch` before every batch, so that whoever drives a long pass can end it by raising."""
 
     examples: Examples
-    pulse: Callable[[], None]
+    on_batch: Callable[[], None]
 
     @property
     def sizes(self) -> np.ndarray:
         return self.examples.sizes
 
     def batch(self, indices: np.ndarray) -> Batch:
-        self.pulse()
+        self.on_batch()
         return self.examples.batch(indices)
 
 

@@ -61,13 +61,11 @@ def infer(
     return torch.cat(parts).float().cpu().numpy()[np.argsort(np.concatenate(groups))]
 
 
-def infer_readings(
-    network: Network, examples: Examples, runtime: Runtime, rows: np.ndarray | None = None
-) -> np.ndarray:
-    """As `Network.readings`."""
-    return infer(network, examples, runtime, rows, lambda batch: network.readings(network.features(batch), batch))
+def infer_outputs(network: Network, examples: Examples, runtime: Runtime, rows: np.ndarray | None = None) -> np.ndarray:
+    """As `Network.outputs`."""
+    return infer(network, examples, runtime, rows, lambda batch: network.outputs(network.features(batch), batch))
 
 
 def read_inputs(network: Network, inputs: Inputs, runtime: Runtime) -> np.ndarray:
-    """The final readings of inputs that are not encoded yet."""
-    return network.in_context(inputs, lambda part: infer_readings(network, network.encode(part), runtime))
+    """The final outputs of inputs that are not encoded yet."""
+    return network.in_context(inputs, lambda part: infer_outputs(network, network.encode(part), runtime))

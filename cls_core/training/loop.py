@@ -21,7 +21,7 @@ from cls_core.tasks.interface import Batch, to_device
 from cls_core.training.adversarial import Passes
 from cls_core.training.frozen import Cache, WatchedExamples, with_frozen_states
 from cls_core.training.head_fitting import HeadFitter
-from cls_core.training.inference import infer_readings, read_inputs
+from cls_core.training.inference import infer_outputs, read_inputs
 from cls_core.training.kernel_ridge import LeftOut
 from cls_core.training.loss import Loss, LossTerm
 from cls_core.training.optimizer import Updater, warmup_steps
@@ -44,9 +44,9 @@ class Trainer:
         rows: np.ndarray | None = None,
         cache: Cache | None = None,
         terms: Sequence[LossTerm] = (),
-        pulse: Callable[[], None] | None = None,
+        on_batch: Callable[[], None] | None = None,
     ) -> None:
-        """`rows` are indices into `dataset.known` to train on, without a dev set. `pulse` precedes every batch."""
+        """`rows` are indices into `dataset.known` to train on, without a dev set. `on_batch` precedes every batch."""
         self.settings = settings = config.train
         self.dataset, self.problem = dataset, dataset.problem
         self.runtime = Runtime.choose(settings.device, settings.precision, settings.threads)
@@ -65,25 +65,25 @@ class Trainer:
 
         self.step, self.examples_seen, self.training_seconds = 0, 0, 0.0
         self.history: list[Evaluation] = []
-        # Of the best evaluation: the weights that training changes, and the readings of dev.
+        # Of the best evaluation: the weights that training changes, and the outputs of dev.
         self.best_weights: dict[str, Tensor] = {}
-        self._best_readings = np.empty((0, 0))
+        self._best_outputs = np.empty((0, 0))
         self.was_stopped = False
         self._left_out: LeftOut | None = None
         self._order: tuple[int, np.ndarray] | None = None
         with self.runtime.active():
-            self._build(rows, cache or Cache(), terms, pulse)
+            self._build(rows, cache or Cache(), terms, on_batch)
         self.ready_at = time.time()
 
     def _build(
-        self, rows: np.ndarray, cache: Cache, terms: Sequence[LossTerm], pulse: Callable[[], None] | None
+        self, rows: np.ndarray, cache: Cache, terms: Sequence[LossTerm], on_batch: Callable[[], None] | None
     ) -> None:
         settings, runtime, takes_steps = self.settings, self.runtime, self.config.takes_steps
         runtime.seed(settings.seed)
         self.setup = task_for(self.config).build(self.config, self.dataset, rows)
         self.network = self.setup.network.to(runtime.device)
-        if pulse:
-            self.setup = replace(self.setup, examples=WatchedExamples(self.setup.examples, pulse))
+        if on_batch:
+            self.setup = replace(self.setup, examples=WatchedExamples(self.setup.examples, on_batch))
         if takes_steps:
             self.setup = replace(self.setup, examples=with_frozen_states(self.setup, runtime, cache))
         self.rows, self.data_rows = np.concatenate([rows, self.setup.added_rows]), len(rows)
@@ -210,24 +210,24 @@ class Trainer:
             logits = self.network.logits(features, batch)
         return self.loss(features - self.network.head.centre, logits, batch)
 
-    def _readings(self, rows: np.ndarray) -> np.ndarray:
+    def _outputs(self, rows: np.ndarray) -> np.ndarray:
         with self.runtime.active(), torch.no_grad():
             if self.network.uses_context:
-                readings = read_inputs(self.network, self.setup.rows.inputs.take(rows), self.runtime)
+                outputs = read_inputs(self.network, self.setup.rows.inputs.take(rows), self.runtime)
             elif (features := self._fitter.kept_features) is None:
-                readings = infer_readings(self.network, self.setup.examples, self.runtime, rows)
+                outputs = infer_outputs(self.network, self.setup.examples, self.runtime, rows)
             else:
-                readings = self.network.eval().readings(features[rows].to(self.runtime.device), {}).cpu().numpy()
-        self._require_finite(float(np.abs(readings).max()))
-        return readings
+                outputs = self.network.eval().outputs(features[rows].to(self.runtime.device), {}).cpu().numpy()
+        self._require_finite(float(np.abs(outputs).max()))
+        return outputs
 
     def logits(self, rows: np.ndarray) -> np.ndarray:
         """Of some of the known rows, under the current weights."""
-        return self._readings(rows)[:, :-1]
+        return self._outputs(rows)[:, :-1]
 
     @property
     def best_logits(self) -> np.ndarray:
-        return self._best_readings[:, :-1]
+        return self._best_outputs[:, :-1]
 
     def frozen_features(self) -> Tensor:
         """Of all the setup's rows, for a config that takes no steps."""
@@ -236,8 +236,8 @@ class Trainer:
             raise WorkFailed("The features of this many rows do not fit the 2 GiB that are kept. Use a part of them.")
         return features
 
-    def _judge(self, readings: np.ndarray, rows: np.ndarray) -> HeldOut:
-        logits, familiarity, known = readings[:, :-1], readings[:, -1], self.dataset.known
+    def _judge(self, outputs: np.ndarray, rows: np.ndarray) -> HeldOut:
+        logits, familiarity, known = outputs[:, :-1], outputs[:, -1], self.dataset.known
         calibration = self.problem.calibrate(logits, known.targets[rows], self.settings)
         outcomes = self.problem.judge(logits, known.targets[rows], calibration, self.goal.metric, familiarity)
         return HeldOut(outcomes, known.targets[rows], known.groups[rows], calibration)
@@ -245,9 +245,9 @@ class Trainer:
     def held_out(self, rows: np.ndarray | None = None) -> HeldOut | None:
         """Predictions on rows that were not trained on: the given ones, else dev, else by leave-one-out."""
         if rows is not None:
-            return self._judge(self._readings(rows), rows)
+            return self._judge(self._outputs(rows), rows)
         if self.has_dev:
-            return self._judge(self._best_readings, self.dataset.dev_rows)
+            return self._judge(self._best_outputs, self.dataset.dev_rows)
         left = self._left_out
         return self._judge(np.column_stack([left.logits, left.familiarity]), left.rows) if left else None
 
@@ -257,15 +257,15 @@ class Trainer:
             self.step, self.total_steps, self.step / self.steps_per_epoch, train_loss, {}, in_warmup
         )
         if self.has_dev:
-            readings, targets = self._readings(self.dataset.dev_rows), self.dataset.dev.targets
-            outcomes = self._judge(readings, self.dataset.dev_rows).outcomes
-            metrics, smooth = self.problem.score(outcomes, targets), float(outcomes.credits.mean())
+            outputs, targets = self._outputs(self.dataset.dev_rows), self.dataset.dev.targets
+            outcomes = self._judge(outputs, self.dataset.dev_rows).outcomes
+            metrics, smooth = self.problem.score(outcomes, targets), float(outcomes.brier_scores.mean())
             if math.isnan(metrics[self.goal.metric]):
                 raise WorkFailed(f"train.metric: {self.goal.metric} gave NaN on dev. Make it return a number.")
             evaluation = replace(evaluation, metrics=metrics, smooth=smooth)
         self.history.append(evaluation)
         if self.has_dev and self.best is evaluation:
-            self._best_readings = readings
+            self._best_outputs = outputs
             # The last weights need no copy, since no step follows them.
             keeps = self._picks_weights and not self.done
             self.best_weights = {n: w.to("cpu", copy=True) for n, w in self._trained_weights().items() if keeps}
@@ -293,7 +293,7 @@ class Trainer:
             "weights": weights,
             # Sharing the tensors halves the file when the best weights are the current ones.
             "best_weights": weights if self.best is self.history[-1] and self.best_weights else self.best_weights,
-            "best_outputs": torch.from_numpy(self._best_readings),
+            "best_outputs": torch.from_numpy(self._best_outputs),
             "updater": self.updater.state_dict(),
             "history": [asdict(evaluation) for evaluation in self.history],
             "counters": [self.step, self.examples_seen, self.training_seconds],
@@ -302,6 +302,6 @@ class Trainer:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.network.load_state_dict({**self.network.state_dict(), **state["weights"]})
         self.updater.load_state_dict(state["updater"])
-        self.best_weights, self._best_readings = dict(state["best_weights"]), state["best_outputs"].numpy()
+        self.best_weights, self._best_outputs = dict(state["best_weights"]), state["best_outputs"].numpy()
         self.history = [Evaluation(**evaluation) for evaluation in state["history"]]
         self.step, self.examples_seen, self.training_seconds = state["counters"]

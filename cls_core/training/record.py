@@ -19,7 +19,7 @@ class Evaluation:
     # On dev, and empty where there is none.
     metrics: dict[str, float]
     in_warmup: bool
-    # The mean of the dev rows' credits: higher is better, and it moves with every probability.
+    # One minus the scaled Brier score on dev: higher is better, and it moves with every probability.
     smooth: float | None = None
 
     @property

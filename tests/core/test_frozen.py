@@ -22,7 +22,7 @@ from cls_core.scoring.regression import Regression
 from cls_core.screening.variants import FROZEN, screen_encoder, screen_sample
 from cls_core.tasks.catalogue import read_dataset
 from cls_core.tasks.heads import KernelHead
-from cls_core.tasks.text.model import TextClassifier
+from cls_core.tasks.text.model import TextNetwork
 from cls_core.train import train
 from cls_core.training import frozen, kernel_ridge
 from cls_core.training.frozen import Cache
@@ -95,7 +95,7 @@ def test_a_cache_spares_the_frozen_pass_and_changes_no_result(text_run, freeze, 
     config = load_config(None, {**text_run, "train.freeze": freeze, "model.head": "kernel"})
     dataset, cache = read_dataset(config), Cache(Path("cache"))
     alone, first = finish(Trainer(config, dataset)), finish(Trainer(config, dataset, cache=cache))
-    monkeypatch.setattr(TextClassifier, "features" if freeze == "all" else "frozen_states", None)
+    monkeypatch.setattr(TextNetwork, "features" if freeze == "all" else "frozen_states", None)
     second = finish(Trainer(config, dataset, cache=cache))
     assert alone.history == first.history == second.history
 
@@ -119,9 +119,9 @@ def test_a_fitted_head_is_saved_as_it_was_scored(text_run, texts, kind, freeze, 
 def test_the_screen_scores_every_variant_in_one_pass_for_each_length(text_run, encoder, monkeypatch):
     config = load_config(None, {**text_run, **FROZEN, "model.name": encoder("bert", 12), "data.max_len": 8})
     sample, cache = screen_sample(read_dataset(config), config, with_dev=True), Cache(Path("cache"))
-    passes, token_states = [], TextClassifier.token_states
+    passes, token_states = [], TextNetwork.token_states
     monkeypatch.setattr(
-        TextClassifier, "token_states", lambda *a: passes.append(len(a[1]["token_index"])) or token_states(*a)
+        TextNetwork, "token_states", lambda *a: passes.append(len(a[1]["token_index"])) or token_states(*a)
     )
     variants = screen_encoder(config, sample, {}, cache, lambda: None)
     assert len(variants) == 2 * (3 + 1 + 1) and sum(passes) == 2 * (78 + 3)

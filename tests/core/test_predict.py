@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import cls_core
-from cls_core.models import predictor
+from cls_core.prediction import predictor
 from cls_core.runtime.errors import InputError
 from cls_core.train import train
 from tests.tiny import command, write_texts

@@ -87,4 +87,6 @@ def test_the_loss_and_the_smooth_score_match_scikit_learn(random):
     logits, true = random.normal(size=(25, 5)), random.integers(5, size=25)
     outcomes, chances = CLASSES.judge(logits, true, UNCALIBRATED), softmax(logits, axis=1)
     assert outcomes.losses.mean() == pytest.approx(reference.log_loss(true, chances, labels=range(5)))
-    assert outcomes.credits.mean() == pytest.approx(1 - reference.brier_score_loss(true, chances, labels=range(5)) / 2)
+    assert outcomes.brier_scores.mean() == pytest.approx(
+        1 - reference.brier_score_loss(true, chances, labels=range(5)) / 2
+    )

@@ -13,7 +13,7 @@ from cls_core.audit import audit
 from cls_core.distill import distill
 from cls_core.runtime.errors import InputError
 from cls_core.scoring.acceptance import Acceptance
-from cls_core.scoring.problem import Outcomes
+from cls_core.scoring.problem import ScoredRows
 from cls_core.screening import auditing
 from cls_core.train import train
 from tests.tiny import TOPICS, command, sentence, write_texts
@@ -34,7 +34,7 @@ def test_the_threshold_keeps_its_precision_on_new_rows():
     random, kept, coverages = np.random.default_rng(0), 0, []
     for _ in range(200):
         certainty = random.random(5000)
-        outcomes = Outcomes(certainty, certainty, certainty, certainty, np.ones(5000))
+        outcomes = ScoredRows(certainty, certainty, certainty, certainty, np.ones(5000))
         rule = Acceptance.of(outcomes, random.random(5000) < certainty).rule(0.85)
         kept += (1 + rule.certainty) / 2 >= 0.85
         coverages.append(1 - rule.certainty)

@@ -153,9 +153,9 @@ def test_finalists_differ_in_their_encoder_and_lose_a_dev_sets_luck(write_space,
     rows = stage.plan.dataset().dev_rows
     for trial in trials:
         (screen,) = [run for run in study.of_kind(Kind.SCREEN) if run.point["model.name"] == trial.point["model.name"]]
-        credits = stage.weights.outcomes(screen).credits
-        luck = credits[rows].mean() - credits.mean()
-        assert luck and stage.contest().outcomes(trial.name, 0).credits.mean() == pytest.approx(
+        brier_scores = stage.weights.outcomes(screen).brier_scores
+        luck = brier_scores[rows].mean() - brier_scores.mean()
+        assert luck and stage.contest().outcomes(trial.name, 0).brier_scores.mean() == pytest.approx(
             trial.smooth - 0.6 * luck
         )
 

@@ -8,7 +8,7 @@ from scipy.stats import norm
 
 from benchmarks.verdicts import accuracy, coverage, false_gain_rate, simulated_run
 from cls_core.config.schema import TextConfig
-from cls_core.scoring.problem import Outcomes
+from cls_core.scoring.problem import ScoredRows
 from cls_core.scoring.single_label import SingleLabel
 from cls_core.scoring.uncertainty import Difference, metric_scorer
 from cls_core.training.record import Evaluation
@@ -36,7 +36,7 @@ def test_a_gain_that_rests_on_one_row_is_not_robust():
     targets = np.array([0] * 150 + [1] * 150 + [2])
     ours, theirs = targets.copy(), targets.copy()
     ours[:6], theirs[2:14], theirs[-1] = 1, 1, 0
-    sides = [[Outcomes(side, np.zeros(301), np.zeros(301))] for side in (ours, theirs)]
+    sides = [[ScoredRows(side, np.zeros(301), np.zeros(301))] for side in (ours, theirs)]
     difference = Difference(*sides, targets, metric_scorer(SingleLabel(list("abc")), "macro_f1"))
     rest = difference.without_best_row
     assert difference.value > 0.3 and rest.value < 0.03 and 2 not in rest.targets

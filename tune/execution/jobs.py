@@ -7,7 +7,7 @@ import numpy as np
 
 from cls_core.config.schema import RunConfig
 from cls_core.data.splitting import Fold
-from cls_core.scoring.problem import Outcomes
+from cls_core.scoring.problem import ScoredRows
 from cls_core.training.record import Merit
 from tune.study.runs import Outcome
 
@@ -37,7 +37,7 @@ class Report:
     # The model folder. Ray passes arrays on without copying them, which it does not do for bytes.
     files: dict[str, np.ndarray] = field(default_factory=dict)
     # On the rows that the run was scored on.
-    predictions: Outcomes | None = None
+    predictions: ScoredRows | None = None
     traceback: str = ""
 
 

@@ -70,7 +70,7 @@ class Worker:
     def _is_late(self) -> bool:
         return self.job.deadline is not None and time.time() >= self.job.deadline
 
-    def _pulse(self) -> None:
+    def _on_batch(self) -> None:
         if self._is_late and not self.job.must_give_a_model:
             raise _OutOfTime
 
@@ -86,9 +86,9 @@ class Worker:
         job, dataset, config = self.job, self._dataset, self._localise(self.job.config)
         if job.screen is not None:
             dataset = screen_sample(dataset, config, with_dev=config.data.fold_dev)
-            self._variants = screen_encoder(config, dataset, job.screen, self._cache, self._pulse)
+            self._variants = screen_encoder(config, dataset, job.screen, self._cache, self._on_batch)
             config = config.replace(self._variants[0].settings)
-        return ShrinkingRun(config, dataset, rows=job.fold and job.fold[0], cache=self._cache, pulse=self._pulse)
+        return ShrinkingRun(config, dataset, rows=job.fold and job.fold[0], cache=self._cache, on_batch=self._on_batch)
 
     def _advance(self) -> Report:
         if self._run is None:
@@ -117,7 +117,7 @@ class Worker:
             history[-1] = replace(history[-1], metrics=self._variants[0].metrics, smooth=self._variants[0].smooth)
         elif job.fold and held:
             metrics = trainer.problem.score(held.outcomes, held.targets)
-            history[-1] = replace(history[-1], metrics=metrics, smooth=float(held.outcomes.credits.mean()))
+            history[-1] = replace(history[-1], metrics=metrics, smooth=float(held.outcomes.brier_scores.mean()))
         predictions, calibration = (held.outcomes, held.calibration) if held else (None, None)
         if self._variants:
             merit = (self._variants[0].smooth, -self._variants[0].metrics["loss"])

@@ -28,7 +28,7 @@ def measure_latency(config: RunConfig, dataset: Dataset) -> float:
     seconds = np.zeros((_ROUNDS, len(sample)))
     with Runtime.choose("cpu", "fp32", 1).active(), torch.no_grad():
         setup = task_for(config).build(
-            config, replace(dataset, train=sample, dev=sample, aside=None), np.arange(len(sample))
+            config, replace(dataset, train=sample, dev=sample, excluded_rows=None), np.arange(len(sample))
         )
         batches = [setup.examples.batch(np.array([row])) for row in range(len(sample))]
         setup.network.eval()

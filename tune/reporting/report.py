@@ -12,7 +12,7 @@ from plotly.offline import get_plotlyjs
 
 from cls_core.data.dataset import Dataset, Split
 from cls_core.runtime.terminal import format_metrics, show
-from cls_core.scoring.problem import Outcomes, Problem
+from cls_core.scoring.problem import Problem, ScoredRows
 from tune.reporting import plots, tables
 from tune.reporting.verdict import verdict
 from tune.study.record import Study
@@ -24,17 +24,17 @@ _LEADERBOARD_ROWS = 100
 
 
 @dataclass(frozen=True)
-class Predictions:
+class ReportRows:
     """What the report shows row by row. Each may be missing."""
 
     # The winner's, from before any refit.
-    dev: Outcomes | None
-    test: Outcomes | None
+    dev: ScoredRows | None
+    test: ScoredRows | None
     # The screen's rows, each as predicted from the others.
-    left_out: tuple[Split, Outcomes] | None
+    left_out: tuple[Split, ScoredRows] | None
 
 
-def _mistakes(rows: Split, outcomes: Outcomes, problem: Problem) -> tables.Grid:
+def _mistakes(rows: Split, outcomes: ScoredRows, problem: Problem) -> tables.Grid:
     """The wrong predictions with the largest losses: those that the model was surest of, or furthest off."""
     wrong = np.flatnonzero(problem.mistakes(outcomes.predicted, rows.targets))
     found = [
@@ -50,7 +50,7 @@ def _mistakes(rows: Split, outcomes: Outcomes, problem: Problem) -> tables.Grid:
     return ["input", "label", "predicted", "loss", "line"], found
 
 
-def _class_table(rows: Split | None, outcomes: Outcomes | None, problem: Problem) -> tables.Grid | None:
+def _class_table(rows: Split | None, outcomes: ScoredRows | None, problem: Problem) -> tables.Grid | None:
     found = problem.per_class(outcomes.predicted, rows.targets) if rows and outcomes else []
     return (list(found[0]), [list(row.values()) for row in found]) if found else None
 
@@ -72,7 +72,7 @@ def render_report(
     view: optuna.Study,
     importance: dict[str, float],
     dataset: Dataset,
-    shown: Predictions,
+    shown: ReportRows,
 ) -> str:
     winner, problem, on_dev = study.runs[conclusion.choice.winner], dataset.problem, shown.dev
     per_class = problem.per_class(on_dev.predicted, dataset.dev.targets) if on_dev else []

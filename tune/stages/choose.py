@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 
 from cls_core.config.own_metric import is_own
-from cls_core.scoring.problem import Outcomes
+from cls_core.scoring.problem import ScoredRows
 from cls_core.scoring.uncertainty import metric_scorer
 from cls_core.training.record import Merit
 from tune.stages.agenda import Stage
@@ -32,9 +32,9 @@ class Choose(Stage):
         count, name = len(self.plan.dataset().known), run.config.flat().get("model.name")
         screens = (screen for screen in self.study.ranked(Kind.SCREEN) if screen.point["model.name"] == name)
         found = next(map(self.weights.outcomes, screens), None)
-        if found is None or len(found.credits) != count or not self.plan.refits or len(self.plan.datasets) > 1:
+        if found is None or len(found.brier_scores) != count or not self.plan.refits or len(self.plan.datasets) > 1:
             return np.zeros(count)
-        return _LUCK_KEPT * (found.credits - found.credits.mean())
+        return _LUCK_KEPT * (found.brier_scores - found.brier_scores.mean())
 
     def _fair_merit(self, run: Run) -> Merit:
         luck = float(self._luck(run)[self.plan.dataset().dev_rows].mean()) if run.goal.smooth else 0
@@ -84,10 +84,10 @@ class Choose(Stage):
         rows = [dataset.dev_rows, *later]
 
         @cache
-        def outcomes(name: str, index: int) -> Outcomes | None:
+        def outcomes(name: str, index: int) -> ScoredRows | None:
             run = self._stored(finalists[name], index)
             found = self.weights.outcomes(run) if run and run.state is State.COMPLETE else None
-            return found and replace(found, credits=found.credits - self._luck(finalists[name])[rows[index]])
+            return found and replace(found, brier_scores=found.brier_scores - self._luck(finalists[name])[rows[index]])
 
         base = study.base if study.base and study.base.name in finalists else None
         return Contest(
@@ -120,7 +120,7 @@ class Choose(Stage):
         contest = self.contest()
 
         def has_ended(name: str, index: int) -> bool:
-            """A run of format 1 has no smooth credits, and so is run again."""
+            """A run of format 1 has no smooth brier_scores, and so is run again."""
             run = self._stored(finalists[name], index)
             return bool(
                 run and (run.state is State.FAILED or run.kind is not Kind.CONFIRM or contest.outcomes(name, index))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cls_core.scoring.problem import Outcomes
+from cls_core.scoring.problem import ScoredRows
 from cls_core.scoring.uncertainty import Difference, Scorer, smooth_scorer
 from tune.study.runs import Evidence, Gain
 
@@ -37,7 +37,7 @@ class Contest:
     # Whether base may win. It may not where it breaks the latency limit.
     base_may_win: bool
     # A finalist's predictions in a round, from 1; round 0 is its own run on dev. None if there are none.
-    outcomes: Callable[[str, int], Outcomes | None]
+    outcomes: Callable[[str, int], ScoredRows | None]
     # The targets of each round, from 0. With folds, every round has other rows.
     targets: Sequence[np.ndarray]
     has_folds: bool
@@ -54,9 +54,9 @@ class Contest:
         rounds = range(0 if self.has_folds or not done else 1, done + 1)
         return [index for index in rounds if all(self.outcomes(name, index) for name in names)]
 
-    def _runs(self, name: str, rounds: Sequence[int]) -> list[Outcomes]:
+    def _runs(self, name: str, rounds: Sequence[int]) -> list[ScoredRows]:
         found = [outcomes for index in rounds if (outcomes := self.outcomes(name, index))]
-        return [Outcomes.joined(found)] if self.has_folds else found
+        return [ScoredRows.joined(found)] if self.has_folds else found
 
     def _difference(self, ours: str, theirs: str, rounds: Sequence[int], scorer: Scorer | None = None) -> Difference:
         targets = np.concatenate([self.targets[index] for index in (rounds if self.has_folds else rounds[:1])])

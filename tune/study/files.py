@@ -11,9 +11,10 @@ import numpy as np
 
 from cls_core.config.files import config_yaml
 from cls_core.runtime.files import PARTIAL_SUFFIX, link_or_copy, remove, replacing, write_file, write_folder
-from cls_core.scoring.problem import Outcomes
+from cls_core.scoring.problem import ScoredRows
 from cls_core.tasks.saved_model import CONFIG, EXACT_CONFIG, METRICS, is_model_folder
 from cls_core.training.record import Merit
+from tune.study.migrations import upgrade_predictions
 from tune.study.record import Study
 from tune.study.runs import WORST, Kind, Run, State
 from tune.study.settings import Confirm
@@ -94,17 +95,17 @@ class Weights:
         # With the id, so that nothing is taken from an earlier study of this name.
         return self.study.folder / "predictions" / f"{run.file_stem}.{rows}.{self.study.header.id[:8]}.npz"
 
-    def save_outcomes(self, run: Run, outcomes: Outcomes, rows: str = "held") -> None:
+    def save_outcomes(self, run: Run, outcomes: ScoredRows, rows: str = "held") -> None:
         """`rows` is `held` for the rows that the run was scored on in the search, or `test`."""
         content = io.BytesIO()
         np.savez_compressed(content, **outcomes.arrays())  # type: ignore[arg-type]
         write_file(self._outcomes_path(run, rows), content.getvalue())
 
-    def outcomes(self, run: Run, rows: str = "held") -> Outcomes | None:
+    def outcomes(self, run: Run, rows: str = "held") -> ScoredRows | None:
         if not (path := self._outcomes_path(run, rows)).exists():
             return None
         with np.load(path) as stored:
-            return Outcomes(**stored)
+            return ScoredRows(**upgrade_predictions(dict(stored)))
 
     def drop_outcomes(self, run: Run, rows: str) -> None:
         self._outcomes_path(run, rows).unlink(missing_ok=True)

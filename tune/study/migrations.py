@@ -89,6 +89,10 @@ def _study_2_to_3(old: Records) -> Records:
     return {**old, "definition": definition, **runs}
 
 
+def upgrade_predictions(arrays: Records) -> Records:
+    return {"brier_scores" if name == "credits" else name: array for name, array in arrays.items()}
+
+
 def _relocated(value: Any, home: str) -> Any:
     if isinstance(value, dict):
         return {_relocated(key, home): _relocated(inner, home) for key, inner in value.items()}

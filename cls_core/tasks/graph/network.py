@@ -86,7 +86,7 @@ class NodeNetwork(Network):
         self.config, self.schema, settings = config, schema, config.model
         self.projection = SparseLinear(schema.feature_count, settings.hidden_size, settings.feature_dropout)
         self.uses_context = settings.smoothing > 0
-        # The smoothed readings of a whole graph, until the weights may change.
+        # The smoothed outputs of a whole graph, until the weights may change.
         self._smoothed: tuple[Graph, np.ndarray] | None = None
 
     def in_context(self, inputs: Nodes, read: Callable[[Inputs], np.ndarray]) -> np.ndarray:
@@ -94,9 +94,9 @@ class NodeNetwork(Network):
             return read(inputs)
         graph, kept = inputs.graph, self._smoothed
         if kept is None or kept[0] is not graph:
-            readings = read(Nodes(graph, np.arange(len(graph.ids))))
-            readings[:, :-1] = graph.spread(readings[:, :-1], self.config.model.smoothing)
-            self._smoothed = kept = graph, readings
+            outputs = read(Nodes(graph, np.arange(len(graph.ids))))
+            outputs[:, :-1] = graph.spread(outputs[:, :-1], self.config.model.smoothing)
+            self._smoothed = kept = graph, outputs
         return kept[1][inputs.indices]
 
     def train(self, mode: bool = True) -> Self:

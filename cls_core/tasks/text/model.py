@@ -32,7 +32,7 @@ def _gather(vectors: Tensor, index: Tensor) -> Tensor:
     return vectors.index_select(0, index.flatten()).unflatten(0, index.shape)
 
 
-class TextClassifier(Network):
+class TextNetwork(Network):
     """With `empty`, it is built to take a saved model's weights."""
 
     def __init__(self, config: TextConfig, backbone: Backbone, outputs: int, *, empty: bool = False) -> None:

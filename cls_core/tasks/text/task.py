@@ -25,7 +25,7 @@ from cls_core.tasks.interface import Cost, Setup, Task, passes
 from cls_core.tasks.saved_model import read_description, read_weights, weights_under
 from cls_core.tasks.text.backbone import ENCODER_FOLDER, Backbone, layer_list, load_backbone, read_backbone
 from cls_core.tasks.text.encoding import Tokens, tokenize
-from cls_core.tasks.text.model import TextClassifier, make_cutter, make_template
+from cls_core.tasks.text.model import TextNetwork, make_cutter, make_template
 
 _MAX_UNKNOWN_SHARE = 0.2
 # On a CPU, updating the weights costs as much as taking this many tokens forward and back.
@@ -88,7 +88,7 @@ def _cut_share(config: TextConfig, backbone: Backbone, dataset: Dataset) -> tupl
     return setting, float(np.mean((cutter.kept(tokens) < _lengths(tokens))[: len(dataset.train)]))
 
 
-def _take_over_head(network: TextClassifier, folder: Path, problem: Problem) -> bool:
+def _take_over_head(network: TextNetwork, folder: Path, problem: Problem) -> bool:
     """Copy a saved model's pooling and its head's rows for the classes that it knew. False where they do not fit."""
     saved, weights = read_description(folder), read_weights(folder)
     assert isinstance(saved.config, TextConfig)
@@ -106,7 +106,7 @@ def _take_over_head(network: TextClassifier, folder: Path, problem: Problem) -> 
     return max(rows) >= 0
 
 
-class TextTask(Task[TextConfig, TextClassifier]):
+class TextTask(Task[TextConfig, TextNetwork]):
     """Texts and pairs on a BERT-family encoder."""
 
     def read_dataset(self, config: TextConfig) -> Dataset:
@@ -196,7 +196,7 @@ class TextTask(Task[TextConfig, TextClassifier]):
         rows, tokens = _tokenized(backbone, dataset)
         if problem.reads_magnitudes and config.model.encoder_dropout is None:
             config = config.replace({"model.encoder_dropout": 0.0})
-        network = TextClassifier(config, backbone, problem.outputs)
+        network = TextNetwork(config, backbone, problem.outputs)
         examples = network.examples(tokens)
         # Coupled L2 moves unused rows through Adam's normalisation, which has no closed form.
         only_decay = config.train.optimizer == "adamw" or config.train.weight_decay == 0
@@ -217,18 +217,16 @@ class TextTask(Task[TextConfig, TextClassifier]):
             wants_probe=config.effective().get("model.head_init") == "probe" and not took_head,
         )
 
-    def restore(self, config: TextConfig, problem: Problem, folder: Path) -> TextClassifier:
+    def restore(self, config: TextConfig, problem: Problem, folder: Path) -> TextNetwork:
         if not (folder / ENCODER_FOLDER).is_dir():
             raise InputError(f"{folder / ENCODER_FOLDER} is missing. Copy the whole model folder.")
-        return TextClassifier(config, read_backbone(str(folder / ENCODER_FOLDER)), problem.outputs, empty=True)
+        return TextNetwork(config, read_backbone(str(folder / ENCODER_FOLDER)), problem.outputs, empty=True)
 
-    def read_inputs(self, network: TextClassifier, source: Source, block_rows: int) -> Iterator[Inputs]:
+    def read_inputs(self, network: TextNetwork, source: Source, block_rows: int) -> Iterator[Inputs]:
         return read_texts(source, block_rows)
 
-    def read_labelled(
-        self, network: TextClassifier, source: Source, problem: Problem
-    ) -> tuple[Split, Problem, list[str]]:
+    def read_labelled(self, network: TextNetwork, source: Source, problem: Problem) -> tuple[Split, Problem, list[str]]:
         return read_labelled_texts(source, problem)
 
-    def as_inputs(self, network: TextClassifier, values: Any, columns: Columns) -> Inputs:
+    def as_inputs(self, network: TextNetwork, values: Any, columns: Columns) -> Inputs:
         return texts_from_values(values, len(columns.text))
