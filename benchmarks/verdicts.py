@@ -12,9 +12,8 @@ from scipy.stats import norm
 
 from benchmarks.harness import Figure, report
 from cls_core.scoring.problem import ScoredRows
-from cls_core.scoring.uncertainty import Difference
+from cls_core.scoring.uncertainty import Difference, Gain
 from tune.stages.contest import Contest
-from tune.study.runs import Evidence, Gain
 
 _CONFIG_SPREAD, _RUN_SPREAD, _SEED_SPREAD = 0.4, 0.3, 0.03
 _TRIALS, _FINALISTS, _DEV_ROWS, _TEST_ROWS = 12, 2, 100, 500
@@ -82,14 +81,14 @@ def _study(random: np.random.Generator, evidence: str, advantage: float) -> Gain
         return contest.gain(standing.leader, standing.rounds_done)
     test = fresh_rows(_TEST_ROWS)
     sides = [[simulated_run(random, skills[name], test[name], _SEED_SPREAD)] for name in (standing.leader, "0")]
-    return Gain.of(Difference(*sides, np.ones(_TEST_ROWS), accuracy), Evidence.TEST)
+    return Difference(*sides, np.ones(_TEST_ROWS), accuracy).judged()
 
 
 def false_gain_rate(evidence: str, studies: int, advantage: float = 0.0) -> float:
     """The share of studies that end in `gain`. Without an `advantage` over base, each of those is false."""
     random = np.random.default_rng(0)
     gains = [_study(random, evidence, advantage) for _ in range(studies)]
-    return sum(bool(gain and gain.interval and gain.interval[0] > 0 and gain.is_robust) for gain in gains) / studies
+    return sum(bool(gain and gain.verdict == "gain") for gain in gains) / studies
 
 
 def figures(studies: int) -> Iterator[Figure]:

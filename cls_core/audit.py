@@ -18,7 +18,12 @@ _ROWS_SHOWN, _LISTS_SHOWN, _TEXT_CHARACTERS = 20, 10, 70
 
 
 def audit(data: Any, *, overrides: Mapping[str, Any] | None = None) -> Audit:
-    """Every labelled row of every split, the most doubtful first. `data` is as in `train`."""
+    """Rank every labelled row of every split, the most doubtful first.
+
+    Args:
+        data: A path, a DataFrame, a Dataset, or a dict of the last two by split.
+        overrides: Settings such as `data.label` or `model.name`, by dotted or nested key.
+    """
     from cls_core.config.files import flatten, load_config
     from cls_core.config.schema import TextConfig
     from cls_core.data.frames import as_path

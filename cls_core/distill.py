@@ -22,7 +22,15 @@ def distill(
     unlabelled: Any = None,
     overrides: Mapping[str, Any] | None = None,
 ) -> Trained:
-    """`overrides` set the student's config, such as `model.name` or `model.layers`."""
+    """Train a student on a model's probabilities.
+
+    Args:
+        model_dir: The teacher's model folder.
+        data: The labelled rows: a path, a DataFrame, a Dataset, or a dict of the last two by split.
+        out: The student's model folder.
+        unlabelled: Further texts, as a file or a table. Any labels in it are not read.
+        overrides: The student's settings, such as `model.name` or `model.layers`.
+    """
     from cls_core.config.files import flatten, load_config
     from cls_core.data.frames import as_path, is_path
     from cls_core.encoders.hub import with_encoder

@@ -30,9 +30,11 @@ def _rows(texts: Any) -> np.ndarray:
 
 
 class TextClassifier(ClassifierMixin, BaseEstimator):
-    """`config` is a run config or its path, such as a study's best_config.yaml. `overrides` are laid over it.
+    """A single-label classifier. `X` holds texts, or rows of text columns, and `y` has one class for each.
 
-    `X` holds texts, or rows of text columns. `y` has one class for each.
+    Args:
+        config: A run config or its path, such as a study's best_config.yaml.
+        overrides: Settings to change, by dotted or nested key.
     """
 
     def __init__(

@@ -16,10 +16,14 @@ def export_onnx(
     data: str | Path | None = None,
     min_precision: float | None = None,
 ) -> Path:
-    """Write `model.onnx`, `tokenizer.json` and `labels.json` to a new or empty folder.
+    """Write `model.onnx`, `tokenizer.json` and `labels.json`, for onnxruntime.
 
-    With `int8` it prints what that changed on held-out rows: those of `data`, or the model's own.
-    With `min_precision` the graph has a second output, `accepted`.
+    Args:
+        model_dir: A text model's folder.
+        out: A new or empty folder.
+        int8: Store the encoder in 8 bits, and print what that changed on held-out rows.
+        data: Labelled rows to check int8 on. Left out, the model's own.
+        min_precision: Give the graph a second output, `accepted`, as `predict` would decide it.
     """
     from cls_core.exports.onnx_running import require_packages
 
@@ -37,7 +41,12 @@ def export_onnx(
 
 
 def export_hf(model_dir: str | Path, out: str | Path) -> Path:
-    """Write a folder that `SentenceTransformer` and `AutoModel` load, with a model card."""
+    """Write a folder that `SentenceTransformer` and `AutoModel` load, with a model card.
+
+    Args:
+        model_dir: A text model's folder.
+        out: A new or empty folder.
+    """
     with output_folder(Path(out), "--hf") as draft:
         from cls_core.exports.hf_export import write_hf
 

@@ -21,9 +21,13 @@ def train(
     out: str | Path = "model",
     overrides: Mapping[str, Any] | None = None,
 ) -> Trained:
-    """Train from a config file or dict, with `overrides` (dotted or nested keys) laid over it, into `out`.
+    """Train one model. Called again, it resumes the training, or just returns it.
 
-    `data` is a path, a DataFrame, a Dataset, or a dict of the last two by split.
+    Args:
+        config: A run config, as a file or a dict. Left out, every key has its default.
+        data: A path, a DataFrame, a Dataset, or a dict of the last two by split. It replaces the config's data.
+        out: The model folder.
+        overrides: Settings to change, by dotted or nested key.
     """
     from cls_core.config.files import load_config
     from cls_core.data.frames import as_path, is_path

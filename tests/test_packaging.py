@@ -2,6 +2,7 @@ import ast
 import re
 import sys
 import tomllib
+from collections import Counter
 from importlib.metadata import packages_distributions
 
 from tests.tiny import ROOT
@@ -22,3 +23,9 @@ def test_every_package_that_the_source_imports_is_declared():
     providers = packages_distributions()
     others = imported - sys.stdlib_module_names - {"cls_core", "tune"}
     assert not [name for name in others if not declared & set(map(plain, providers[name]))]
+
+
+def test_no_two_classes_share_a_name():
+    trees = (ast.parse(path.read_bytes()) for path in [*ROOT.glob("cls_core/**/*.py"), *ROOT.glob("tune/**/*.py")])
+    names = Counter(node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []

@@ -1,12 +1,16 @@
 """The story of a study, from a checked plan to a model. To add a stage, write its module and list it here."""
 
+from collections.abc import Sequence
+from contextlib import nullcontext
+
 from cls_core.runtime.cli import say
 from cls_core.runtime.files import remove
 from tune.conclusion import conclude
 from tune.execution.coordinator import Coordinator, Listener
 from tune.execution.executors import Executor
+from tune.planning.budget import Budget
 from tune.planning.plan import Plan
-from tune.planning.resources import choose_placement
+from tune.planning.resources import this_machine
 from tune.reporting.live import LiveTable
 from tune.reporting.result import SearchResult
 from tune.stages.agenda import Agenda
@@ -29,28 +33,38 @@ def run_study(plan: Plan, executor: Executor) -> SearchResult:
     """Starts, continues, extends or just returns the study, as its record requires."""
     with study_lock(plan.name):
         study = Study.open_for(plan.name, plan.definition)
-        agenda = Agenda(plan, study, STAGES)
-        agenda.weights.tidy()
+        agenda = Agenda(plan, study, Budget(plan, study, executor.clock), STAGES)
+        agenda.delivery.tidy()
         with tracking(study) as tracked:
-            if agenda.has_work():
+            if study.unfinished() or agenda.decide():
                 say(plan.describe())
                 tracked.begin()
-                _run_stages(agenda, executor, tracked)
+                with (table := LiveTable(study)).shown():
+                    run_stages(agenda, executor, [table, tracked])
             else:
                 say(f"The study {plan.name} has no trials left to run. A higher --trials or time budget extends it.")
             conclusion = conclude(agenda)
-        return SearchResult.of(study, conclusion, tracked.model_uri, tracked.table_url)
+        return SearchResult(study, conclusion, tracked.model_uri, tracked.table_url)
 
 
-def _run_stages(agenda: Agenda, executor: Executor, tracked: Listener) -> None:
-    plan, study, cache = agenda.plan, agenda.study, agenda.study.folder / ".cache"
+def run_stages(agenda: Agenda, executor: Executor, listeners: Sequence[Listener]) -> None:
+    """Until no stage has a run left."""
+    cache = agenda.study.folder / ".cache"
     try:
         with executor.session() as nodes:
-            placement = choose_placement(plan.settings, plan.space.base.train, nodes)
-            say(plan.describe_resources(placement, nodes))
-            if study.finished():
-                say(f"Continuing after {len(study.finished())} finished trials.")
-            with LiveTable(study) as table:
-                executor.run(Coordinator(agenda, placement, nodes, [table, tracked], executor.is_local), cache)
+            coordinator = Coordinator(agenda, nodes, listeners, executor.is_local)
+            for listener in listeners:
+                listener.on_note(agenda.budget.describe())
+            executor.run(coordinator, cache)
+            # The deadline may have ended the runs before the choice was made.
+            agenda.decide()
     finally:
         remove(cache)
+
+
+def dry_run(plan: Plan, executor: Executor) -> str:
+    """The plan and its estimate. It writes nothing and starts nothing, but asks an existing cluster for its nodes."""
+    budget = Budget(plan, Study.check_continues(plan.name, plan.definition))
+    with nullcontext(this_machine()) if executor.is_local else executor.session() as nodes:
+        budget.use(nodes, executor.is_local)
+    return f"{plan.describe()}\n{budget.describe()}"

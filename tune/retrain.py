@@ -25,7 +25,18 @@ def retrain(
     fold_dev: bool = False,
     exact: bool = False,
 ) -> Retrained:
-    """The first seed is the trial's own. With `exact`, so are the device, the precision and the threads."""
+    """Train the winner of a study again, and return the trial with a model for each seed.
+
+    Args:
+        study: The name of a study under ./mlruns.
+        trial: The number of a trial to train in place of the winner.
+        out: The model folder. By default, one under the study's `retrained/`.
+        overrides: Settings to change, by dotted or nested key.
+        data: Other data, as in `search`.
+        seeds: How many seeds to train on. The first is the trial's own.
+        fold_dev: Train on dev too.
+        exact: Use the device, the precision and the threads of the search.
+    """
     from tune.retraining import retrain_trial
 
     return retrain_trial(study, trial, out, overrides or {}, data, seeds, fold_dev, exact)
@@ -40,15 +51,9 @@ def format_retrained(retrained: Retrained) -> str:
     rows = [[f"{trial.name} in the search", score_text(trial.best.metrics.get(metric) if trial.best else None), "", ""]]
     for model, pair in zip(retrained.models, scores, strict=True):
         rows.append([f"retrained, seed {model.config.train.seed}", *map(score_text, pair), str(model.folder)])
-    if len(scores) > 1:
-        for name, statistic in (("mean", statistics.fmean), ("sd", statistics.stdev)):
-            rows.append(
-                [
-                    name,
-                    *("" if None in column else score_text(statistic(column)) for column in zip(*scores, strict=True)),
-                    "",
-                ]
-            )
+    for name, statistic in (("mean", statistics.fmean), ("sd", statistics.stdev)) if len(scores) > 1 else ():
+        columns = zip(*scores, strict=True)
+        rows.append([name, *("" if None in column else score_text(statistic(column)) for column in columns), ""])
     caveat = "" if retrained.same_dev else "\nThe dev rows differ from the search's, so the scores are not comparable."
     return format_table(["", f"dev {metric}", f"test {metric}", "model"], rows) + caveat
 
@@ -68,9 +73,7 @@ if __name__ == "__main__":
     parser.add_argument("--trial", type=int, metavar="N", help="this trial instead of the winner")
     parser.add_argument("--out", metavar="DIR", help="default: a folder under the study's retrained/")
     parser.add_argument("--data", metavar="PATH", help="train on this data instead")
-    parser.add_argument(
-        "--seeds", type=positive_int, default=1, metavar="N", help="train on N seeds, into seed-* folders"
-    )
+    parser.add_argument("--seeds", type=positive_int, default=1, metavar="N", help="train N times, into seed-* folders")
     parser.add_argument("--fold-dev", action="store_true", help="train on dev too, for the trial's number of epochs")
     parser.add_argument("--exact", action="store_true", help="on the device, precision and threads of the search")
     add_set_option(parser)

@@ -1,11 +1,11 @@
 """Trains one of a study's trials again, and logs that under the trial."""
 
 import time
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from cls_core.config.fields import Role
 from cls_core.config.files import apply_overrides, flatten, parse_config, with_defaults
 from cls_core.config.schema import RunConfig
 from cls_core.data.frames import kept_under
@@ -16,9 +16,8 @@ from cls_core.runtime.files import digest, json_bytes, write_file
 from cls_core.tasks.catalogue import read_dataset
 from cls_core.tasks.saved_model import read_description
 from cls_core.training.record import Evaluation
-from tune.planning.plan import ALL_ROWS
-from tune.stages.deliver import calibrations_of
-from tune.study.recipes import on_all_rows
+from tune import delivery
+from tune.study.recipes import ALL_ROWS, on_all_rows
 from tune.study.record import KEPT_DATA, STUDIES, Study, study_lock
 from tune.study.runs import Run, State
 from tune.tracking.session import tracking
@@ -37,7 +36,7 @@ class Retrained:
 
 
 def _choose_trial(study: Study, number: int | None) -> Run:
-    trial = study.winner() if number is None else study.runs.get(f"trial {number}")
+    trial = delivery.winner(study) if number is None else study.runs.get(f"trial {number}")
     if trial is None:
         problem = "has no complete trial yet" if number is None else f"has no trial {number}"
         raise InputError(f"The study {study.name} {problem}. See: python -m tune.results {study.name}")
@@ -46,16 +45,14 @@ def _choose_trial(study: Study, number: int | None) -> Run:
 
 def _recipe(study: Study, trial: Run, is_unchanged: bool, fold_dev: bool, exact: bool) -> RunConfig:
     """The winner as it was delivered, unless something is changed: then dev stays out, to judge the change."""
-    run = (study.delivered() if is_unchanged and trial is study.winner() else None) or trial
+    run = (delivery.delivered(study) if is_unchanged and trial is delivery.winner(study) else None) or trial
     config = run.exact_config if exact else run.config.replace(ALL_ROWS)
     if not fold_dev or config.data.fold_dev:
         return config
-    calibrations = calibrations_of(trial, study)
-    if trial.state is not State.COMPLETE or not calibrations:
+    if trial.state is not State.COMPLETE:
         raise InputError(f"--fold-dev needs a complete trial's best epoch and calibration, and {trial.name} has none.")
-    dataset = read_dataset(config)
-    growth = len(dataset.known) / len(dataset.train)
-    return config.replace(on_all_rows(trial, calibrations, growth, dataset.known.fingerprint))
+    final = trial.base.replace(on_all_rows(trial, study, read_dataset(config.replace(ALL_ROWS)), with_dev=True))
+    return final.replace(config.values_with(Role.RESOLVED))
 
 
 def _record(study: Study, trial: Run, trained: Trained, started: float) -> None:
@@ -68,16 +65,9 @@ def _record(study: Study, trial: Run, trained: Trained, started: float) -> None:
     metrics += [("score", found["dev"][metric], 0)] if "dev" in found else []
     metrics += prefixed("dev", found.get("dev")) + prefixed("test", found.get("test"))
     metrics += curves([Evaluation(**evaluation) for evaluation in found["history"]], metric)
-    tags = {
-        "study": study.name,
-        "kind": "retrain",
-        "retrains_trial": trial.name.removeprefix("trial "),
-        "folder": str(trained.folder),
-    }
-    name, params = (
-        f"retrain {trial.name}, seed {trained.config.train.seed}",
-        as_params(read_description(trained.folder).exact_config.effective()),
-    )
+    tags = {"study": study.name, "kind": "retrain", "retrains_trial": trial.label, "folder": str(trained.folder)}
+    name = f"retrain {trial.name}, seed {trained.config.train.seed}"
+    params = as_params(read_description(trained.folder).exact_config.effective())
     run = TrackedRun(key, trial.name, name, "complete", started, ended, params, tags, metrics)
     write_file(retrain_record(study, key), json_bytes(asdict(run)))
 
@@ -92,29 +82,18 @@ def _without_test(study: Study) -> str:
 
 
 def retrain_trial(
-    name: str,
-    number: int | None,
-    out: str | Path | None,
-    overrides: Mapping[str, Any],
-    data: Any,
-    seeds: int,
-    fold_dev: bool,
-    exact: bool,
+    name: str, number: int | None, out: Any, overrides: Any, data: Any, seeds: int, fold_dev: bool, exact: bool
 ) -> Retrained:
-    study = Study(name)
-    trial = _choose_trial(study, number)
+    trial = _choose_trial(study := Study(name), number)
     recipe = _recipe(study, trial, not overrides and data is None, fold_dev, exact)
     changes = {**({"data.fold_dev": True} if fold_dev else {}), **flatten(overrides)}
     settings = apply_overrides(recipe.flat(), changes, kept_under(KEPT_DATA, data))
     first = out and Path(out, f"seed-{changes.get('train.seed', recipe.train.seed)}" if seeds > 1 else "")
-    config = parse_config(with_defaults(settings, defaults_in(first) if first else None), "--set")
-    config, dataset = prepared(config)
+    config, dataset = prepared(parse_config(with_defaults(settings, defaults_in(first) if first else None), "--set"))
     if not dataset.test and "None" not in study.definition.data["test"]:
         say(_without_test(study))
-    default = (
-        STUDIES / name / "retrained" / f"{trial.file_stem}-{digest([config.flat(), dataset.fingerprints, seeds])[:6]}"
-    )
-    root, models = Path(out or default), []
+    identity = digest([config.flat(), dataset.fingerprints, seeds])[:6]
+    root, models = Path(out or STUDIES / name / "retrained" / f"{trial.file_stem}-{identity}"), []
     for seed in range(config.train.seed, config.train.seed + seeds):
         started = time.time()
         folder = root / f"seed-{seed}" if seeds > 1 else root
@@ -125,4 +104,6 @@ def retrain_trial(
             pass  # leaving the block sends whatever MLflow lacks
     except InputError:
         say(f"The search {name} is running, and will log this to MLflow when it ends.")
-    return Retrained(trial, models, dataset.dev.fingerprint in study.definition.data["dev"])
+    # The study knows the digest of all dev rows, and not that of its sample.
+    same_rows = data is None if config.data.sample_rows else dataset.dev.fingerprint in study.definition.data["dev"]
+    return Retrained(trial, models, same_rows and config.data.sample_rows == trial.config.data.sample_rows)

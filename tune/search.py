@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Mapping
-from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,29 +13,6 @@ if TYPE_CHECKING:
     from tune.execution.executors import Executor
     from tune.planning.plan import Plan
     from tune.reporting.result import SearchResult
-
-
-def _plan(
-    space: str | Path | Mapping[str, Any] | None,
-    data: Any,
-    trials: int | None,
-    name: str | None,
-    overrides: Mapping[str, Any] | None,
-    address: str | None,
-    from_study: str | None,
-    executor: Executor | None = None,
-) -> tuple[Plan, Executor]:
-    from cls_core.data.frames import kept_under
-    from tune.execution.cluster import cluster_address
-    from tune.execution.executors import OnRay
-    from tune.planning.checks import make_plan
-    from tune.planning.request import Request
-    from tune.study.record import KEPT_DATA
-
-    executor = executor or OnRay(cluster_address(address))
-    changes = {**(overrides or {}), **({} if trials is None else {"search.trials": trials})}
-    request = Request(space, kept_under(KEPT_DATA, data), name, changes, from_study)
-    return make_plan(request, executor.is_local), executor
 
 
 def search(
@@ -52,36 +28,48 @@ def search(
 ) -> SearchResult:
     """Run a study to its end, under ./mlruns. Called again, it continues, extends or just returns it.
 
-    `data` is a path, a DataFrame, a Dataset, or a dict of the last two by split. Those are kept under ./mlruns/data.
+    Args:
+        space: A search file, the name of a shipped one, a run config, or a dict with the same content.
+        data: A path, a DataFrame, a Dataset, or a dict of the last two by split. Tables are kept under ./mlruns/data.
+        trials: The number of trials in all, base included.
+        name: The study's name. By default, the space's stem and the data's.
+        overrides: Settings to change, by dotted or nested key.
+        address: A Ray cluster to join, as HOST:PORT or `auto`.
+        from_study: An earlier study, whose winner becomes base.
+        executor: Where the jobs run, in place of Ray.
     """
-    plan, executor = _plan(space, data, trials, name, overrides, address, from_study, executor)
+    plan, executor = _plan(
+        executor, address, trials, space=space, data=data, name=name, overrides=overrides, earlier=from_study
+    )
 
     from tune.pipeline import run_study
 
     return run_study(plan, executor)
 
 
-def _describe(plan: Plan, executor: Executor) -> str:
-    """Starts nothing and writes nothing. An existing cluster is asked for its nodes."""
-    from tune.planning.resources import choose_placement, this_machine
-    from tune.study.record import Study
+def _plan(executor: Executor | None, address: str | None, trials: int | None, **asked: Any) -> tuple[Plan, Executor]:
+    from cls_core.data.frames import kept_under
+    from tune.execution.executors import OnRay
+    from tune.planning.checks import make_plan
+    from tune.planning.request import Request
+    from tune.study.record import KEPT_DATA
 
-    study = Study.check_continues(plan.name, plan.definition)
-    with nullcontext(this_machine()) if executor.is_local else executor.session() as nodes:
-        placement = choose_placement(plan.settings, plan.space.base.train, nodes)
-    continues = [f"It continues a study with {len(study.finished())} finished trials."] if study else []
-    return "\n".join([plan.describe(), plan.describe_resources(placement, nodes), *continues])
+    asked["overrides"] = {**(asked["overrides"] or {}), **({} if trials is None else {"search.trials": trials})}
+    asked["data"], executor = kept_under(KEPT_DATA, asked["data"]), executor or OnRay(address)
+    return make_plan(Request(**asked), executor.is_local), executor
 
 
 def _main(arguments: argparse.Namespace) -> None:
     from cls_core.config.files import parse_assignments
 
-    options = {name: getattr(arguments, name) for name in ("data", "trials", "name", "address", "from_study")}
+    options = {name: getattr(arguments, name) for name in ("space", "data", "trials", "name", "address")}
     options["overrides"] = parse_assignments(arguments.set)
     if arguments.dry_run:
-        print(_describe(*_plan(arguments.space, **options)))
+        from tune.pipeline import dry_run
+
+        print(dry_run(*_plan(None, earlier=arguments.from_study, **options)))
         return
-    result = search(arguments.space, **options)
+    result = search(from_study=arguments.from_study, **options)
     print(result.summary)
     if result.model_uri:
         print(f"\nMLflow model: {result.model_uri}")

@@ -81,7 +81,7 @@ def upgrade_checkpoint(checkpoint: Settings) -> Settings | None:
     """None for one of format 1, which lacks the best evaluation's outputs: that training starts again."""
     state = checkpoint["trainer"]
     if "best_readings" in state:
-        state["best_outputs"] = state.pop("best_readings")
+        state.update(best_outputs=state.pop("best_readings"), running_loss=[0.0, 0])
     return checkpoint if "best_outputs" in state else None
 
 

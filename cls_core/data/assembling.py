@@ -1,6 +1,8 @@
 """From the files' rows to a dataset: scored rows apart from trained ones, and whatever split is missing held out."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import reduce
 
 import numpy as np
 
@@ -8,11 +10,12 @@ from cls_core.config.sections import TextData
 from cls_core.data.dataset import Dataset, Split
 from cls_core.data.dates import read_times
 from cls_core.data.labels import describe_targets, require_known_label, unseen_notes
-from cls_core.data.near_duplicates import find_groups, first_equal
+from cls_core.data.near_duplicates import find_groups
 from cls_core.data.outliers import describe_outliers
-from cls_core.data.reading import read_files, scored_split
+from cls_core.data.reading import Files, read_files, scored_split
 from cls_core.data.rows import Rows
 from cls_core.data.splitting import hold_out
+from cls_core.data.texts import Texts
 from cls_core.runtime.errors import InputError, listing
 from cls_core.runtime.values import is_empty
 from cls_core.scoring.problem import Problem
@@ -53,13 +56,16 @@ def _separated(files: dict[str, Rows], notes: list[str]) -> dict[str, Rows]:
     return {name: rows for name, rows in {"train": train, "dev": dev, "test": test}.items() if rows}
 
 
-def _known_splits(files: dict[str, Rows], problem: Problem, data: TextData) -> dict[str, Split]:
-    """Train and dev, with groups and times that hold across both, since folds and leave-one-out mix them."""
+def _known_groups(files: dict[str, Rows], data: TextData) -> np.ndarray:
+    """Of train's rows and then dev's. They hold across both files, since folds and leave-one-out mix them."""
+    parts = [files[name] for name in ("train", "dev") if name in files]
+    values = [value for rows in parts for value in rows.group_values()] if data.group is not None else None
+    return find_groups(reduce(Texts.joined, (rows.texts for rows in parts)), values, len(parts[0]))
+
+
+def _known_splits(files: dict[str, Rows], groups: np.ndarray, problem: Problem, data: TextData) -> dict[str, Split]:
     train, dev = files["train"], files.get("dev")
     parts = [train, dev] if dev else [train]
-    texts = train.texts.joined(dev.texts) if dev else train.texts
-    values = [value for rows in parts for value in rows.group_values()] if data.group is not None else None
-    groups = find_groups(texts, values, len(train)) if data.split_version > 1 else first_equal(texts.keys())
     splits = {}
     for name, rows, numbers in zip(("train", "dev"), parts, np.split(groups, [len(train)]), strict=False):
         problem = problem.meeting(rows.cells) if rows is dev else problem
@@ -85,14 +91,16 @@ def _refuse_outliers(split: Split, rows: Rows, problem: Problem, is_trained_on: 
         raise InputError(f"{found} {remedy}.")
 
 
-def _hold_out_missing(splits: dict[str, Split], problem: Problem, data: TextData, source: str) -> list[str]:
+def _hold_out_missing(
+    splits: dict[str, Split], problem: Problem, data: TextData, source: str, spare_rare: bool
+) -> list[str]:
     """Cut test, if asked for, and dev out of train. Returns notes."""
     notes = []
     for name, fraction in (("test", data.test_fraction), ("dev", data.dev_fraction)):
         if name in splits or (name == "test" and not fraction):
             continue
         whole = splits["train"]
-        kept, held = hold_out(whole, problem, fraction, source, spare_rare=data.split_version > 1)
+        kept, held = hold_out(whole, problem, fraction, source, spare_rare)
         splits.update({"train": whole.take(kept), name: whole.take(held)})
         which = "" if whole.times is None else "the latest "
         notes.append(
@@ -118,16 +126,10 @@ def _samples(split: Split, problem: Problem) -> Iterator[str]:
         yield f"Sample: {shown!r} -> {problem.spell(split.targets[row])!r}"
 
 
-def read_text_dataset(data: TextData) -> Dataset:
-    read = read_files(data)
+def assemble(read: Files, groups: np.ndarray, data: TextData, notes: list[str], spare_rare: bool = True) -> Dataset:
+    """`groups` are those of train's and dev's rows. `spare_rare` is as in `hold_out`."""
     files, problem = read.rows, read.problem
-    notes: list[str] = []
-    if data.split_version > 1:
-        files = _separated(files, notes)
-        folded = [files["dev"]] if data.fold_dev and "dev" in files and problem.names else []
-        if folded or files["train"] is not read.rows["train"]:
-            problem = read.learn(files["train"], *folded)
-    splits = _known_splits(files, problem, data)
+    splits = _known_splits(files, groups, problem, data)
     for name in [name for name in ("dev", "test") if name in files]:
         problem = problem.meeting(files[name].cells)
     if "test" in files:
@@ -138,7 +140,9 @@ def read_text_dataset(data: TextData) -> Dataset:
             _refuse_outliers(splits[part], rows, problem, is_trained_on=part != "test")
 
     shown = [describe_targets(problem, splits["train"].targets), *_samples(splits["train"], problem)]
-    notes += unseen_notes(problem, splits) + _hold_out_missing(splits, problem, data, files["train"].table.source)
+    notes += unseen_notes(problem, splits) + _hold_out_missing(
+        splits, problem, data, files["train"].table.source, spare_rare
+    )
     train, dev, test, excluded_rows = splits["train"], splits["dev"], splits.get("test"), splits.get("excluded_rows")
     if train.weights is not None and not train.weights.any():
         raise InputError(
@@ -147,3 +151,13 @@ def read_text_dataset(data: TextData) -> Dataset:
         )
     dataset = Dataset(train, dev, test, problem, read.columns, (), "dev" not in files, excluded_rows)
     return dataset.with_notes([*read.notes, *shown, *notes])
+
+
+def read_text_dataset(data: TextData) -> Dataset:
+    read = read_files(data)
+    notes: list[str] = []
+    files, problem = _separated(read.rows, notes), read.problem
+    folded = [files["dev"]] if data.fold_dev and "dev" in files and problem.names else []
+    if folded or files["train"] is not read.rows["train"]:
+        problem = read.learn(files["train"], *folded)
+    return assemble(replace(read, rows=files, problem=problem), _known_groups(files, data), data, notes)

@@ -143,6 +143,8 @@ class Dataset:
     dev_is_held_out: bool = False
     # Earlier rows of the groups that a dev set of the latest rows holds. They are trained on only together with dev.
     excluded_rows: Split | None = None
+    # Those that have been drawn, by their size.
+    samples: dict[int, Dataset] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @cached_property
     def known(self) -> Split:
@@ -172,6 +174,11 @@ class Dataset:
         kind = self.problem.kind.replace("_", "-")
         kind += f", {len(self.problem.names):,} labels" if self.problem.names else ""
         return f"{len(self.train):,} train, {len(self.dev):,} dev and {test} rows; {kind}"
+
+    def only(self, rows: np.ndarray) -> Dataset:
+        """Some of the known rows to train on, and nothing held out."""
+        train = self.known.take(rows)
+        return replace(self, train=train, dev=train.take(rows[:0]), test=None, excluded_rows=None)
 
     def without_test(self) -> Dataset:
         return replace(self, test=None)

@@ -115,7 +115,7 @@ def _named(problem: Classes, class_names: Sequence[str], data: TextData, source:
     numbers, first = list(map(int, keys)), data.first_class
     if first is None:
         first = 1 if min(numbers) > 0 and max(numbers) == len(class_names) else 0
-        if min(numbers) > 0 and max(numbers) < len(class_names) and data.split_version > 1:
+        if min(numbers) > 0 and max(numbers) < len(class_names):
             raise InputError(
                 f"{source}: the labels run from {min(numbers)} to {max(numbers)} and class.txt has "
                 f"{len(class_names)} lines, so its first line could name 0 or 1. Set data.first_class to 0 or 1."

@@ -75,19 +75,25 @@ def _training_rows(rows: Rows, data: TextData, notes: list[str]) -> tuple[Rows, 
     if marks := set() if is_plain else no_label_marks(cells, data.no_label, source):
         cells = [None if not isinstance(cell, list) and label_key(cell) in marks else cell for cell in cells]
     kind = PROBLEMS[data.problem or infer_kind(cells, source)]
-    return rows.with_cells(cells).usable(kind, notes, whole_pairs=data.split_version == 1), kind
+    return rows.with_cells(cells).usable(kind, notes), kind
 
 
-def read_files(data: TextData, keep_cells: bool = False) -> Files:
+def named_columns(data: TextData) -> tuple[Columns, dict[str, Column], ReadOptions]:
+    """The text and label columns that a config names, its further ones by their key, and how to read its files."""
     chosen = Columns(data.text or (), data.label)
     extras = {key: column for key in ("group", "time", "weight") if (column := getattr(data, key)) is not None}
     options = ReadOptions(
         data.encoding, data.header, header_names(chosen, Columns(tuple(extras.values()))), sheet=data.sheet
     )
+    return chosen, extras, options
+
+
+def read_files(data: TextData, keep_cells: bool = False) -> Files:
+    chosen, extras, options = named_columns(data)
     notes: list[str] = []
     with find_layout(data) as layout:
         table = layout.splits["train"](options)
-        columns, positions = training_columns(table, chosen, extras, by_content=data.split_version > 1)
+        columns, positions = training_columns(table, chosen, extras)
         train, kind = _training_rows(read_rows(table, positions, keep_cells), data, notes)
 
         def learn(*parts: Rows) -> Problem:
@@ -100,7 +106,7 @@ def read_files(data: TextData, keep_cells: bool = False) -> Files:
                 other = layout.splits[name](replace(options, known_labels=_label_keys(problem)))
                 found = read_rows(other, locate_columns(other, columns, Columns(), extras), keep_cells)
                 if labelled := _labelled_like(found, problem, data.no_label):
-                    files[name] = labelled.usable(kind, notes, whole_pairs=data.split_version == 1)
+                    files[name] = labelled.usable(kind, notes)
                 elif name == "dev":
                     problems.add(f"{other.source} has no labels. Add them, or remove the file.")
                 else:

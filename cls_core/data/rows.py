@@ -66,10 +66,9 @@ class Rows:
     def with_cells(self, cells: Sequence[Any]) -> "Rows":
         return replace(self, cells=cells)
 
-    def usable(self, kind: type[Problem], notes: list[str], whole_pairs: bool = False) -> "Rows":
+    def usable(self, kind: type[Problem], notes: list[str]) -> "Rows":
         """Leave out the rows without a text or a label, and say which they are."""
-        filled = np.array([list(map(bool, column)) for column in self.texts.columns], dtype=bool).sum(axis=0)
-        has_text = filled >= (len(self.texts.columns) if whole_pairs else 1)
+        has_text = np.array([list(map(bool, column)) for column in self.texts.columns], dtype=bool).any(axis=0)
         has_label = np.array([not kind.is_missing(cell) for cell in self.cells], dtype=bool)
         if not (has_text & has_label).any():
             raise InputError(

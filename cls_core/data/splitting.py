@@ -1,7 +1,7 @@
 """Holds rows out: always the same ones, with each group on one side, stratified or else the latest."""
 
 from collections import defaultdict
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -16,6 +16,23 @@ FEWEST_ROWS_TO_SPLIT = 5
 
 # The indices of the rows to train on, and of those to score on.
 Fold = tuple[np.ndarray, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Partition:
+    """The rows of one run, as indices into `Dataset.known`. The labels of all other rows are hidden from it."""
+
+    trained: np.ndarray
+    scored: np.ndarray
+    # Dev is scored at every evaluation, and picks the weights. Any other rows are scored once, at the end.
+    scores_dev: bool = False
+
+    @classmethod
+    def of(cls, dataset: Dataset, fold_dev: bool = False) -> "Partition":
+        """Train and dev as they are or, with `fold_dev`, every known row and none to score."""
+        if fold_dev:
+            return cls(np.arange(len(dataset.known)), dataset.dev_rows[:0])
+        return cls(np.arange(len(dataset.train)), dataset.dev_rows, scores_dev=len(dataset.dev) > 0)
 
 
 def dev_size(rows: int, fraction: float | None) -> float:
@@ -130,8 +147,8 @@ def sample_rows(split: Split, problem: Problem, size: int) -> np.ndarray:
 
 def sampled(dataset: Dataset, size: int | None) -> Dataset:
     """As `data.sample_rows` asks."""
-    if size is None:
-        return dataset
-    limits = ((dataset.train, size), (dataset.dev, size // 5))
-    train, dev = (split.take(sample_rows(split, dataset.problem, most)) for split, most in limits)
-    return replace(dataset, train=train, dev=dev, excluded_rows=None)
+    if size is not None and size not in dataset.samples:
+        limits = ((dataset.train, size), (dataset.dev, size // 5))
+        train, dev = (split.take(sample_rows(split, dataset.problem, most)) for split, most in limits)
+        dataset.samples[size] = replace(dataset, train=train, dev=dev, excluded_rows=None)
+    return dataset if size is None else dataset.samples[size]

@@ -1,5 +1,6 @@
-"""Settles which upload a config's encoder means."""
+"""Settles which weights a config's encoder means: an upload on the hub, or the files of a folder."""
 
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -8,6 +9,7 @@ from cls_core.config.schema import REVISIONS, ConfigT, TextConfig
 from cls_core.config.sections import AUTO
 from cls_core.data.dataset import Inputs
 from cls_core.encoders.catalogue import candidate_encoders
+from cls_core.runtime.files import digest, file_digest
 
 
 def with_encoder(config: ConfigT, inputs: Inputs, others: Iterable[str] = ()) -> ConfigT:
@@ -32,3 +34,24 @@ def is_downloaded(name: str) -> bool:
     with suppress(ValueError):  # what is neither a folder nor a hub name fails with a better message later
         return Path(name).is_dir() or any(isinstance(try_to_load_from_cache(name, file), str) for file in files)
     return True
+
+
+def model_files_in(folder: Path) -> dict[str, Path]:
+    """What loading reads, by relative name. Optimizer states and other formats of the weights are left behind."""
+    # A clstune model has an `encoder` folder, and sentence-transformers a numbered one for each module.
+    found = [*folder.iterdir(), *folder.glob("encoder/**/*"), *folder.glob("[0-9]*_*/*")]
+    files = sorted(file for file in found if file.is_file() and not file.name.startswith("."))
+    skipped = {".pt", ".pth", ".h5", ".msgpack", ".ot", ".onnx", ".py", ".md"}
+    converted = {file.parent for file in files if file.suffix == ".safetensors"}
+    files = [
+        file
+        for file in files
+        if file.suffix not in skipped and not (file.suffix == ".bin" and file.parent in converted)
+    ]
+    return {file.relative_to(folder).as_posix(): file for file in files}
+
+
+def folder_digest(folder: Path) -> str:
+    """Numbered folders do not count: the files at the top hold the encoder's weights and list its modules."""
+    files = model_files_in(folder).items()
+    return digest({name: file_digest(path) for name, path in files if not re.match(r"\d+_.*/", name)})

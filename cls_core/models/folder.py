@@ -4,7 +4,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from safetensors.torch import save
 
@@ -14,20 +13,18 @@ from cls_core.config.migrations import FORMAT_VERSION
 from cls_core.config.schema import Resolved, RunConfig
 from cls_core.models.trained_rows import TrainedRows
 from cls_core.runtime.errors import reading
-from cls_core.runtime.files import json_bytes, write_file
-from cls_core.scoring.acceptance import Acceptance
+from cls_core.runtime.files import json_bytes
 from cls_core.scoring.kinds import problem_to_json
-from cls_core.scoring.problem import Problem, ScoredRows
 from cls_core.tasks.catalogue import task_for
 from cls_core.tasks.interface import Network
 from cls_core.tasks.saved_model import (
-    ACCEPTANCE,
     CONFIG,
     EXACT_CONFIG,
     MANIFEST,
     METRICS,
     WEIGHTS,
     Description,
+    acceptance_files,
     read_weights,
 )
 from cls_core.training.loop import Trainer
@@ -35,13 +32,6 @@ from cls_core.training.loop import Trainer
 
 def config_files(asked: RunConfig, resolved: Resolved) -> dict[str, bytes]:
     return {CONFIG: config_yaml(asked), EXACT_CONFIG: config_yaml(asked.replace(resolved.settings()))}
-
-
-def acceptance_files(
-    outcomes: ScoredRows, targets: np.ndarray, groups: np.ndarray, problem: Problem
-) -> dict[str, bytes]:
-    acceptance = Acceptance.of(outcomes, ~problem.mistakes(outcomes.predicted, targets), groups)
-    return {ACCEPTANCE: json_bytes(asdict(acceptance))} if acceptance else {}
 
 
 def model_files(trainer: Trainer, asked: RunConfig) -> dict[str, bytes]:
@@ -55,7 +45,7 @@ def model_files(trainer: Trainer, asked: RunConfig) -> dict[str, bytes]:
         "history": [asdict(evaluation) for evaluation in trainer.history] if dev else [],
     }
     support, held = trainer.network.support_files(), trainer.held_out()
-    inputs = trainer.dataset.known.inputs.take(trainer.rows[: trainer.data_rows])
+    inputs = trainer.dataset.known.inputs.take(trainer.partition.trained)
     trained_rows = TrainedRows.of(inputs, list(trainer.config.local_folders().values())).files()
     manifest = {
         "format_version": FORMAT_VERSION,
@@ -86,7 +76,3 @@ def load_network(folder: Path, description: Description, changes: dict[str, Any]
     with reading(folder / WEIGHTS):
         network.load_state_dict(read_weights(folder))
     return network
-
-
-def write_metrics(folder: Path, metrics: dict[str, Any]) -> None:
-    write_file(folder / METRICS, json_bytes(metrics))

@@ -62,9 +62,13 @@ class Answerer(ABC):
     def predict(
         self, inputs: Any, *, top_k: int | None = None, min_precision: float | None = None, explain: bool = False
     ) -> Predictions:
-        """One prediction for each text or pair of a list, row of a DataFrame or Dataset, or node of a graph folder.
+        """Return one prediction for each input.
 
-        With `min_precision`, a row that is not accepted has no `label`, and keeps its best one as `guess`.
+        Args:
+            inputs: A list of texts or of pairs, a DataFrame, a Dataset, or a graph's folder.
+            top_k: Add this many likeliest labels, as `top`.
+            min_precision: Decline the rows that are too unsure for it. They keep their best label as `guess`.
+            explain: Add the words that counted most, and the nearest training rows.
         """
         index = inputs.index if hasattr(inputs, "iloc") else None
         if not is_table(inputs):
@@ -90,7 +94,17 @@ class Answerer(ABC):
         text_columns: Sequence[Column] = (),
         encoding: str | None = None,
     ) -> Iterator[Prediction]:
-        """One prediction for each row, in order, a block of rows at a time. `-` is standard input."""
+        """Yield one prediction for each row, in order. The file is read a block of rows at a time.
+
+        Args:
+            path: A file in any data format, or `-` for standard input.
+            top_k: As in `predict`.
+            min_precision: As in `predict`.
+            explain: As in `predict`.
+            keep: Columns to repeat in each prediction, such as an id.
+            text_columns: The columns with the text, by name or number. Left out, those of the training.
+            encoding: The file's encoding. Left out, it is detected.
+        """
         for inputs in self._read_inputs(self._source(path, Columns(tuple(text_columns)), encoding, keep)):
             yield from self._predictions(inputs, top_k, min_precision, explain)
 

@@ -126,7 +126,13 @@ class Predictor(Answerer):
         return np.flatnonzero(~is_seen), notes
 
     def evaluate(self, path: Any, *, min_precision: float | None = None, **reading: Any) -> Scores:
-        """`path` may also be a DataFrame or a Dataset. `reading` holds the options of `read_labelled`."""
+        """Score the labelled rows that the model was not trained on.
+
+        Args:
+            path: A file in any data format, a DataFrame or a Dataset.
+            min_precision: Also measure the coverage and precision of the rows that this accepts.
+            reading: `text_columns` and `label_column`, by name or number, and the file's `encoding`.
+        """
         rule = None if min_precision is None else self._acceptance.rule(min_precision)
         split, problem, notes = self.read_labelled(path, **reading)
         rows, left_out = self.unseen(split, path)

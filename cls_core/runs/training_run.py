@@ -19,7 +19,7 @@ from cls_core.config.migrations import FORMAT_VERSION, former_defaults, request_
 from cls_core.config.schema import DATA_PATH_KEYS, RunConfig
 from cls_core.data.dataset import Dataset, describe_part
 from cls_core.encoders.hub import with_encoder
-from cls_core.models.folder import model_files, write_metrics
+from cls_core.models.folder import model_files
 from cls_core.prediction.predictor import Predictor
 from cls_core.runtime.cli import progress_console, say
 from cls_core.runtime.device import choose_device
@@ -28,7 +28,7 @@ from cls_core.runtime.errors import InputError, WorkFailed, first_line, listing,
 from cls_core.runtime.files import PARTIAL_SUFFIX, json_bytes, replacing, write_file
 from cls_core.runtime.terminal import format_metrics
 from cls_core.tasks.catalogue import prepare_dataset, read_dataset
-from cls_core.tasks.saved_model import is_model_folder, read_description, read_metrics
+from cls_core.tasks.saved_model import is_model_folder, read_description, read_metrics, write_metrics
 from cls_core.training.loop import Trainer
 from cls_core.training.memory import ShrinkingRun
 from cls_core.training.record import Evaluation
@@ -150,8 +150,8 @@ def _start_or_resume(config: RunConfig, dataset: Dataset, path: Path | None, con
     if not (saved := upgrade_checkpoint(torch.load(path, map_location="cpu", weights_only=True))):
         console.print("The checkpoint is from an earlier release, so the training starts again.")
         return ShrinkingRun(config, dataset)
-    run = ShrinkingRun(config.replace({key: saved["config"][key] for key in config.keys_with(Role.RESOLVED)}), dataset)
-    run.trainer.load_state_dict(saved["trainer"])
+    resolved = {key: saved["config"][key] for key in config.keys_with(Role.RESOLVED)}
+    run = ShrinkingRun(config.replace(resolved), dataset, saved["trainer"])
     console.print(f"Resuming from step {run.trainer.step:,}.")
     return run
 
@@ -161,7 +161,7 @@ def _describe(evaluation: Evaluation, trainer: Trainer) -> str:
     line = line if trainer.config.takes_steps else "head fitted"
     if not trainer.has_dev:
         return line
-    best = " (best)" if trainer.best is evaluation and not trainer.config.has_kernel_head else ""
+    best = " (best)" if trainer.best is evaluation and not trainer.goal.keeps_last else ""
     return f"{line}, dev {trainer.goal.metric} {evaluation.metrics[trainer.goal.metric]:.4f}{best}"
 
 

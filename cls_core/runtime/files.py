@@ -65,7 +65,7 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
         remove(draft)
 
 
-def write_file(path: Path, content: bytes) -> None:
+def write_file(path: Path, content: bytes | memoryview) -> None:
     with replacing(path) as draft:
         draft.write_bytes(content)
 

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from cls_core.config.schema import RunConfig, TextConfig
 from cls_core.data.dataset import Dataset
-from cls_core.data.splitting import sample_rows
+from cls_core.data.splitting import Partition, sample_rows
 from cls_core.runtime.device import Runtime
 from cls_core.tasks.interface import Batch
 from cls_core.tasks.text.backbone import load_backbone
@@ -35,17 +34,16 @@ _SAMPLE_CHARACTERS, _CHARACTERS_PER_TOKEN = 160_000, 4
 _FEWEST_SAMPLE_ROWS = 200
 
 
-def screen_sample(dataset: Dataset, config: RunConfig, with_dev: bool) -> Dataset:
-    """The rows that every encoder is screened on, as a dataset with nothing held out."""
+def screen_rows(dataset: Dataset, config: RunConfig) -> np.ndarray:
+    """The known rows that every encoder is screened on: a sample of those that the config trains on."""
     assert isinstance(config, TextConfig)
-    pool = dataset.known if with_dev else dataset.train
+    pool = dataset.known.take(Partition.of(dataset, config.data.fold_dev).trained)
     rows = sample_rows(pool, dataset.problem, LEAVE_OUT_ROWS)
     # Bytes, since a token is about as many of them in any script.
     longest = 2 * config.data.max_len * _CHARACTERS_PER_TOKEN
     size = sum(min(len(pool.inputs.describe(row).encode()), longest) for row in rows.tolist()) / len(rows)
     count = max(_FEWEST_SAMPLE_ROWS, int(_SAMPLE_CHARACTERS / max(size, 1)))
-    sample = pool.take(rows if count >= len(rows) else sample_rows(pool, dataset.problem, count))
-    return replace(dataset, train=sample, dev=sample.take(np.empty(0, int)), test=None, excluded_rows=None)
+    return rows if count >= len(rows) else sample_rows(pool, dataset.problem, count)
 
 
 def _lengths(config: TextConfig, sample: Dataset, pinned: dict[str, Any]) -> list[int]:

@@ -61,6 +61,17 @@ class KernelHead(nn.Module):
         head.scale = (1 / lengths.clamp(min=1e-12)).repeat_interleave(features.shape[1] // parts)
         return head
 
+    @classmethod
+    def of_size(cls, anchors: int, features: int, outputs: int) -> "KernelHead":
+        """With arbitrary weights, for timing."""
+        head = cls.around(torch.ones(1, features), 1)
+        head.anchors, head.weight, head.bias = (
+            torch.ones(anchors, features),
+            torch.ones(outputs, anchors),
+            torch.ones(outputs),
+        )
+        return head
+
     def directions(self, features: Tensor) -> Tensor:
         return functional.normalize((features.float() - self.centre) * self.scale, dim=-1)
 

@@ -1,21 +1,24 @@
-"""Reads a model folder's description and weights: whole, and brought up to date, or not at all."""
+"""A model folder's files, which are read whole and brought up to date, or not at all. Imports no torch."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from cls_core.config.files import read_stored_config
 from cls_core.config.migrations import upgrade_manifest
 from cls_core.config.schema import RunConfig
 from cls_core.data.dataset import Columns
 from cls_core.runtime.errors import InputError, reading
+from cls_core.runtime.files import json_bytes, write_file
 from cls_core.scoring.acceptance import Acceptance, Level
 from cls_core.scoring.kinds import problem_from_json
-from cls_core.scoring.problem import Calibration, Problem
+from cls_core.scoring.problem import Calibration, Problem, ScoredRows
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -81,6 +84,17 @@ def weights_under(prefix: str, weights: Mapping[str, Tensor]) -> dict[str, Tenso
 def read_metrics(folder: Path) -> dict[str, Any]:
     with reading(folder / METRICS):
         return json.loads((folder / METRICS).read_bytes())
+
+
+def write_metrics(folder: Path, metrics: dict[str, Any]) -> None:
+    write_file(folder / METRICS, json_bytes(metrics))
+
+
+def acceptance_files(
+    outcomes: ScoredRows, targets: np.ndarray, groups: np.ndarray, problem: Problem
+) -> dict[str, bytes]:
+    acceptance = Acceptance.of(outcomes, ~problem.mistakes(outcomes.predicted, targets), groups)
+    return {ACCEPTANCE: json_bytes(asdict(acceptance))} if acceptance else {}
 
 
 def read_acceptance(folder: Path) -> Acceptance:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from cls_core.config.schema import Resolved, RunConfig
 from cls_core.data.dataset import Dataset
+from cls_core.data.splitting import Partition
 from cls_core.runtime.device import Runtime
 from cls_core.runtime.errors import Diverged, WorkFailed
 from cls_core.scoring.problem import UNCALIBRATED, Calibration, HeldOut
@@ -41,12 +42,12 @@ class Trainer:
         config: RunConfig,
         dataset: Dataset,
         *,
-        rows: np.ndarray | None = None,
+        rows: Partition | None = None,
         cache: Cache | None = None,
         terms: Sequence[LossTerm] = (),
         on_batch: Callable[[], None] | None = None,
     ) -> None:
-        """`rows` are indices into `dataset.known` to train on, without a dev set. `on_batch` precedes every batch."""
+        """`rows` are by default those that the config asks for. `on_batch` precedes every batch, and may raise."""
         self.settings = settings = config.train
         self.dataset, self.problem = dataset, dataset.problem
         self.runtime = Runtime.choose(settings.device, settings.precision, settings.threads)
@@ -58,22 +59,22 @@ class Trainer:
             grad_accum=settings.grad_accum,
         )
         self.config = config.replace(self.resolved.settings())
-        self.goal = Goal(self.problem.choose_metric(settings.metric), settings.ranks_by_smooth)
-        self.has_dev = rows is None and not config.data.fold_dev and len(dataset.dev) > 0
-        if rows is None:
-            rows = np.arange(len(dataset.known if config.data.fold_dev else dataset.train))
+        self.goal = Goal.of(config, self.problem.choose_metric(settings.metric))
+        self.partition = rows or Partition.of(dataset, config.data.fold_dev)
+        self.has_dev = self.partition.scores_dev
 
         self.step, self.examples_seen, self.training_seconds = 0, 0, 0.0
+        # Since the last evaluation.
+        self._loss_sum, self._loss_rows = torch.zeros((), device=self.runtime.device), 0
         self.history: list[Evaluation] = []
-        # Of the best evaluation: the weights that training changes, and the outputs of dev.
+        # Of the best evaluation: the weights that training changes, and the outputs for the scored rows.
         self.best_weights: dict[str, Tensor] = {}
         self._best_outputs = np.empty((0, 0))
         self.was_stopped = False
         self._left_out: LeftOut | None = None
         self._order: tuple[int, np.ndarray] | None = None
         with self.runtime.active():
-            self._build(rows, cache or Cache(), terms, on_batch)
-        self.ready_at = time.time()
+            self._build(self.partition.trained, cache or Cache(), terms, on_batch)
 
     def _build(
         self, rows: np.ndarray, cache: Cache, terms: Sequence[LossTerm], on_batch: Callable[[], None] | None
@@ -105,20 +106,27 @@ class Trainer:
                 self._fitter.probe()
             self.network.freeze()
             self.updater = Updater(self.network, settings, self.total_steps, runtime)
+        # Taken now, since a kernel head will take the linear one's place.
+        self._parameters = {name: weight for name, weight in self.network.named_parameters() if weight.requires_grad}
 
     @property
     def _picks_weights(self) -> bool:
-        """A kernel head exists only after the last step, and without dev there is nothing to pick by."""
-        return self.has_dev and not self.config.has_kernel_head
+        return self.has_dev and not self.goal.keeps_last
+
+    @property
+    def _is_evaluated(self) -> bool:
+        """Whether the current step has had its evaluation."""
+        return bool(self.history) and self.history[-1].step == self.step
 
     @property
     def done(self) -> bool:
         patience = self.settings.patience if self._picks_weights else None
-        return self.step >= self.last_step or self.goal.is_out_of_patience(self.history, patience)
+        is_at_end = self.step >= self.last_step and self._is_evaluated
+        return is_at_end or self.goal.is_out_of_patience(self.history, patience)
 
     @property
     def best(self) -> Evaluation:
-        return self.goal.best(self.history) if self._picks_weights else self.history[-1]
+        return self.goal.best(self.history)
 
     @property
     def examples_per_second(self) -> float:
@@ -145,15 +153,16 @@ class Trainer:
         if self._self_training:
             self._self_training.renew_targets()
         self.network.train()
-        seen_before, loss_sum = self.examples_seen, torch.zeros((), device=self.runtime.device)
-        while True:
-            loss_sum += self.train_step()
+        # A training that was interrupted during an evaluation goes on with that.
+        while not self.step or self._is_evaluated or not self._is_evaluation_due():
+            seen_before = self.examples_seen
+            self._loss_sum += self.train_step()
+            self._loss_rows += self.examples_seen - seen_before
             if self.runtime.device.type == "cpu" or self.step % _GPU_STEPS_BETWEEN_CHECKS == 0:
-                self._require_finite(float(loss_sum))
+                self._require_finite(float(self._loss_sum))
             if on_step:
                 on_step(self)
-            if self._is_evaluation_due():
-                return self._require_finite(float(loss_sum)) / (self.examples_seen - seen_before)
+        return self._require_finite(float(self._loss_sum)) / max(self._loss_rows, 1)
 
     def stop_here(self) -> None:
         """End at the current step. What results is a usable model, but not the one that the config describes."""
@@ -221,14 +230,6 @@ class Trainer:
         self._require_finite(float(np.abs(outputs).max()))
         return outputs
 
-    def logits(self, rows: np.ndarray) -> np.ndarray:
-        """Of some of the known rows, under the current weights."""
-        return self._outputs(rows)[:, :-1]
-
-    @property
-    def best_logits(self) -> np.ndarray:
-        return self._best_outputs[:, :-1]
-
     def frozen_features(self) -> Tensor:
         """Of all the setup's rows, for a config that takes no steps."""
         features = self._fitter.kept_features
@@ -242,12 +243,10 @@ class Trainer:
         outcomes = self.problem.judge(logits, known.targets[rows], calibration, self.goal.metric, familiarity)
         return HeldOut(outcomes, known.targets[rows], known.groups[rows], calibration)
 
-    def held_out(self, rows: np.ndarray | None = None) -> HeldOut | None:
-        """Predictions on rows that were not trained on: the given ones, else dev, else by leave-one-out."""
-        if rows is not None:
-            return self._judge(self._outputs(rows), rows)
-        if self.has_dev:
-            return self._judge(self._best_outputs, self.dataset.dev_rows)
+    def held_out(self) -> HeldOut | None:
+        """Predictions on rows that were not trained on: the scored ones, or else by leave-one-out."""
+        if len(self.partition.scored):
+            return self._judge(self._best_outputs, self.partition.scored)
         left = self._left_out
         return self._judge(np.column_stack([left.logits, left.familiarity]), left.rows) if left else None
 
@@ -256,23 +255,20 @@ class Trainer:
         evaluation = Evaluation(
             self.step, self.total_steps, self.step / self.steps_per_epoch, train_loss, {}, in_warmup
         )
-        if self.has_dev:
-            outputs, targets = self._outputs(self.dataset.dev_rows), self.dataset.dev.targets
-            outcomes = self._judge(outputs, self.dataset.dev_rows).outcomes
-            metrics, smooth = self.problem.score(outcomes, targets), float(outcomes.brier_scores.mean())
+        if is_scored := self.has_dev or (self.step >= self.last_step and len(self.partition.scored) > 0):
+            held = self._judge(outputs := self._outputs(self.partition.scored), self.partition.scored)
+            metrics, smooth = self.problem.score(held.outcomes, held.targets), float(held.outcomes.brier_scores.mean())
             if math.isnan(metrics[self.goal.metric]):
                 raise WorkFailed(f"train.metric: {self.goal.metric} gave NaN on dev. Make it return a number.")
             evaluation = replace(evaluation, metrics=metrics, smooth=smooth)
         self.history.append(evaluation)
-        if self.has_dev and self.best is evaluation:
+        self._loss_sum, self._loss_rows = torch.zeros_like(self._loss_sum), 0
+        if is_scored and self.best is evaluation:
             self._best_outputs = outputs
             # The last weights need no copy, since no step follows them.
             keeps = self._picks_weights and not self.done
-            self.best_weights = {n: w.to("cpu", copy=True) for n, w in self._trained_weights().items() if keeps}
+            self.best_weights = {n: w.detach().to("cpu", copy=True) for n, w in self._parameters.items() if keeps}
         return evaluation
-
-    def _trained_weights(self) -> dict[str, Tensor]:
-        return {name: weight.detach() for name, weight in self.network.named_parameters() if weight.requires_grad}
 
     def final_weights(self) -> dict[str, Tensor]:
         """All weights of the best evaluation, as a restored network takes them."""
@@ -287,12 +283,14 @@ class Trainer:
         return replace(UNCALIBRATED, **{name: value for name, value in asked.items() if value is not None})
 
     def state_dict(self) -> dict[str, Any]:
-        """Of a training that has steps left."""
-        weights = self._trained_weights()
+        """What another trainer needs to go on from here. It holds between any two batches."""
+        weights = {name: weight.detach() for name, weight in self._parameters.items()}
+        is_best = self._is_evaluated and self.best is self.history[-1] and self.best_weights
         return {
             "weights": weights,
             # Sharing the tensors halves the file when the best weights are the current ones.
-            "best_weights": weights if self.best is self.history[-1] and self.best_weights else self.best_weights,
+            "best_weights": weights if is_best else self.best_weights,
+            "running_loss": [float(self._loss_sum), self._loss_rows],
             "best_outputs": torch.from_numpy(self._best_outputs),
             "updater": self.updater.state_dict(),
             "history": [asdict(evaluation) for evaluation in self.history],
@@ -305,3 +303,5 @@ class Trainer:
         self.best_weights, self._best_outputs = dict(state["best_weights"]), state["best_outputs"].numpy()
         self.history = [Evaluation(**evaluation) for evaluation in state["history"]]
         self.step, self.examples_seen, self.training_seconds = state["counters"]
+        loss_sum, self._loss_rows = state["running_loss"]
+        self._loss_sum.fill_(loss_sum)

@@ -1,4 +1,4 @@
-"""Trains with smaller batches, at the same effective size, when memory runs out."""
+"""What memory a training takes, and smaller batches of the same effective size for when it runs out."""
 
 import gc
 from collections.abc import Callable
@@ -10,8 +10,14 @@ from cls_core.config.schema import RunConfig
 from cls_core.data.dataset import Dataset
 from cls_core.runtime.device import is_out_of_memory
 from cls_core.runtime.errors import OutOfMemory, first_line
+from cls_core.tasks.interface import Cost
+from cls_core.training.frozen import MAX_ENTRY_BYTES
+from cls_core.training.kernel_ridge import kernel_head_bytes
 from cls_core.training.loop import Trainer
 from cls_core.training.record import Evaluation
+
+# For each trained weight: itself, its gradient, Adam's two moments and a copy.
+_LIBRARY_BYTES, _BYTES_PER_TRAINED_WEIGHT = 800e6, 20
 
 
 def with_smaller_batches(config: RunConfig, train_rows: int) -> RunConfig | None:
@@ -29,16 +35,25 @@ def with_smaller_batches(config: RunConfig, train_rows: int) -> RunConfig | None
 class ShrinkingRun:
     """Drives a `Trainer`. After running out of memory it starts over, so one config describes the whole run."""
 
-    def __init__(self, config: RunConfig, dataset: Dataset, **options: Any) -> None:
-        """`options` are the trainer's."""
-        self.config, self.dataset, self._options = config, dataset, options
+    def __init__(
+        self, config: RunConfig, dataset: Dataset, state: dict[str, Any] | None = None, **options: Any
+    ) -> None:
+        """It goes on from a trainer's `state`, if one is given. `options` are the trainer's."""
+        self.config, self.dataset, self._state, self._options = config, dataset, state, options
         self._trainer: Trainer | None = None
 
     @property
     def trainer(self) -> Trainer:
         if self._trainer is None:
             self._trainer = Trainer(self.config, self.dataset, **self._options)
+            if self._state:
+                self._trainer.load_state_dict(self._state)
+                self._state = None
         return self._trainer
+
+    @property
+    def has_stepped(self) -> bool:
+        return self._trainer is not None and self._trainer.step > 0 and self.config.takes_steps
 
     def advance(self, on_step: Callable[[Trainer], None] | None = None) -> Evaluation:
         while True:
@@ -57,3 +72,13 @@ class ShrinkingRun:
             if smaller is None:
                 raise OutOfMemory(f"Out of memory at one example a pass ({cause}). Use a smaller model or input.")
             self.config = smaller
+
+
+def peak_bytes(config: RunConfig, cost: Cost, rows: int) -> float:
+    """About the most memory that a process takes to train the config on so many rows."""
+    weights = 4 * cost.parameters + _BYTES_PER_TRAINED_WEIGHT * cost.trained_parameters
+    # Twice, since the frozen layers' output is gathered before it is joined.
+    kept = 2 * size if (size := cost.kept_bytes_per_row * rows) <= 2 * MAX_ENTRY_BYTES else 0
+    return (
+        _LIBRARY_BYTES + weights + kept + (kernel_head_bytes(rows, cost.feature_width) if config.has_kernel_head else 0)
+    )

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from cls_core.config.schema import RunConfig
 from cls_core.scoring.metrics import direction
 
 
@@ -48,6 +49,12 @@ class Goal:
 
     metric: str
     smooth: bool = False
+    # A kernel head exists only after the last step, so no earlier evaluation can be kept.
+    keeps_last: bool = False
+
+    @classmethod
+    def of(cls, config: RunConfig, metric: str) -> "Goal":
+        return cls(metric, config.train.ranks_by_smooth, config.has_kernel_head)
 
     def merit(self, evaluation: Evaluation) -> Merit:
         """Accuracy ties often on a small dev set; the lower loss settles it."""
@@ -56,7 +63,9 @@ class Goal:
         return direction(self.metric) * evaluation.metrics[self.metric], -evaluation.metrics["loss"]
 
     def best(self, history: Sequence[Evaluation]) -> Evaluation:
-        return max(history, key=self.merit)
+        """The evaluation whose weights a run keeps: the last one, unless all were scored and any may be kept."""
+        is_open = not self.keeps_last and all(evaluation.metrics for evaluation in history)
+        return max(history, key=self.merit) if is_open else history[-1]
 
     def is_out_of_patience(self, history: Sequence[Evaluation], patience: int | None) -> bool:
         """Evaluations during warm-up do not count against a run: its rate has not arrived yet."""

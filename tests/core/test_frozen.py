@@ -19,7 +19,7 @@ from cls_core.data.dataset import Split
 from cls_core.data.texts import Texts
 from cls_core.encoders.catalogue import candidate_encoders
 from cls_core.scoring.regression import Regression
-from cls_core.screening.variants import FROZEN, screen_encoder, screen_sample
+from cls_core.screening.variants import FROZEN, screen_encoder, screen_rows
 from cls_core.tasks.catalogue import read_dataset
 from cls_core.tasks.heads import KernelHead
 from cls_core.tasks.text.model import TextNetwork
@@ -85,7 +85,7 @@ def test_kept_states_train_as_the_plain_path_and_frozen_weights_stay(text_run, e
     fast, plain = (make_trainer({**settings, "train.fast": fast}) for fast in (True, False))
     before = {name: weight.clone() for name, weight in fast.network.state_dict().items()}
     assert "frozen_states" in fast.batch(np.arange(3)) and "frozen_states" not in plain.batch(np.arange(3))
-    np.testing.assert_allclose(finish(fast).best_logits, finish(plain).best_logits, atol=2e-3)
+    np.testing.assert_allclose(finish(fast)._best_outputs[:, :-1], finish(plain)._best_outputs[:, :-1], atol=2e-3)
     changed = {name for name, weight in fast.final_weights().items() if not torch.equal(weight, before[name])}
     assert any(".1." in name for name in changed) and not [n for n in changed if ".0." in n or "embeddings" in n]
 
@@ -118,7 +118,8 @@ def test_a_fitted_head_is_saved_as_it_was_scored(text_run, texts, kind, freeze, 
 
 def test_the_screen_scores_every_variant_in_one_pass_for_each_length(text_run, encoder, monkeypatch):
     config = load_config(None, {**text_run, **FROZEN, "model.name": encoder("bert", 12), "data.max_len": 8})
-    sample, cache = screen_sample(read_dataset(config), config, with_dev=True), Cache(Path("cache"))
+    whole, cache = read_dataset(config), Cache(Path("cache"))
+    sample = whole.only(screen_rows(whole, config.replace({"data.fold_dev": True})))
     passes, token_states = [], TextNetwork.token_states
     monkeypatch.setattr(
         TextNetwork, "token_states", lambda *a: passes.append(len(a[1]["token_index"])) or token_states(*a)
@@ -139,7 +140,7 @@ def test_repeated_texts_do_not_flatter_the_screen(text_run):
     rows = [(" ".join(random.choice(["a", "the", "one", "of", "new", "is", "red"], 9)), n % 2) for n in range(60)]
     Path("noise.csv").write_text("text,label\n" + "".join(f"{text},{label}\n" for text, label in rows * 3))
     config = load_config(None, {**text_run, **FROZEN}, "noise.csv")
-    sample = screen_sample(read_dataset(config), config, with_dev=True)
+    sample = (whole := read_dataset(config)).only(screen_rows(whole, config.replace({"data.fold_dev": True})))
     assert screen_encoder(config, sample, {}, Cache(), lambda: None)[0].metrics["accuracy"] < 0.75
 
 
@@ -177,7 +178,7 @@ def test_a_training_goes_on_from_a_saved_model_and_adds_a_class(text_run):
     trainer = make_trainer({**text_run, "model.name": "./first", "model.pooling": "attention", "data.path": "data"})
     expected = cls_core.load(first.folder).logits(trainer.dataset.dev.inputs)
     assert trainer.problem.names[0] == "another"
-    np.testing.assert_allclose(trainer.logits(trainer.dataset.dev_rows)[:, 1:], expected, atol=1e-4)
+    np.testing.assert_allclose(trainer._outputs(trainer.dataset.dev_rows)[:, :-1][:, 1:], expected, atol=1e-4)
 
 
 def test_a_further_loss_term_is_trained_on(text_run):
@@ -187,5 +188,6 @@ def test_a_further_loss_term_is_trained_on(text_run):
     plain = finish(Trainer(config, without_dev))
     shy = finish(Trainer(config, without_dev, terms=[lambda _features, logits, _batch: logits.square().sum(dim=1)]))
     assert (
-        not shy.best.metrics and np.abs(shy.logits(np.arange(9))).mean() < np.abs(plain.logits(np.arange(9))).mean() / 2
+        not shy.best.metrics
+        and np.abs(shy._outputs(np.arange(9))[:, :-1]).mean() < np.abs(plain._outputs(np.arange(9))[:, :-1]).mean() / 2
     )

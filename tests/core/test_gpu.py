@@ -15,7 +15,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(),
 def test_packed_on_a_gpu_is_plain_on_the_cpu(text_run, encoder, family):
     settings = {**text_run, "model.name": encoder(family), "model.head_init": "random"}
     trainers = make_trainer({**settings, "train.device": "cuda"}), make_trainer({**settings, "train.fast": False})
-    np.testing.assert_allclose(*(t.logits(t.dataset.dev_rows) for t in trainers), atol=1e-3)
+    np.testing.assert_allclose(*(t._outputs(t.dataset.dev_rows)[:, :-1] for t in trainers), atol=1e-3)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -177,7 +177,7 @@ def test_an_average_follows_its_definition_in_any_unit_of_the_features(graph_run
         train_nodes, dev_nodes = (nodes.Nodes(scaled, split.inputs.indices) for split in (dataset.train, dataset.dev))
         splits = {"train": replace(dataset.train, inputs=train_nodes), "dev": replace(dataset.dev, inputs=dev_nodes)}
         trainer = finish(Trainer(config, replace(dataset, **splits)))
-        found.append(trainer.logits(rows))
+        found.append(trainer._outputs(rows)[:, :-1])
     np.testing.assert_allclose(*found, atol=1e-4)
 
     network, contexts, features = trainer.network, graph.contexts(5), graph.features.toarray()

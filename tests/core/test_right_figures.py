@@ -11,7 +11,7 @@ from sklearn import metrics as reference
 
 import cls_core
 from cls_core.config.files import load_config
-from cls_core.data.splitting import leave_out_blocks
+from cls_core.data.splitting import Partition, leave_out_blocks
 from cls_core.distill import distill
 from cls_core.runtime.errors import InputError
 from cls_core.runtime.files import read_folder
@@ -82,7 +82,7 @@ def test_a_dev_file_keeps_its_groups_and_times(text_run, texts):
 def test_a_graphs_fold_self_trains_on_the_nodes_that_it_does_not_train_on(graph_run):
     whole = make_trainer({**graph_run, "train.self_training": 1.0})
     rows = np.arange(5, len(whole.dataset.known))
-    others = Trainer(whole.config, whole.dataset, rows=rows).setup.unlabelled.inputs.indices
+    others = Trainer(whole.config, whole.dataset, rows=Partition(rows, np.arange(5))).setup.unlabelled.inputs.indices
     assert sorted([*others, *whole.dataset.known.inputs.indices[rows]]) == list(range(200))
 
 

@@ -1,6 +1,7 @@
 import errno
 import json
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
@@ -46,7 +47,7 @@ def test_accumulation_equals_a_large_batch_with_a_partial_last_group(text_run):
     whole = finish(make_trainer({**settings, "train.batch_size": 30}))
     parts = finish(make_trainer({**settings, "train.batch_size": 10, "train.grad_accum": 3}))
     assert whole.step == parts.step == 4
-    np.testing.assert_allclose(parts.best_logits, whole.best_logits, atol=1e-4)
+    np.testing.assert_allclose(parts._best_outputs[:, :-1], whole._best_outputs[:, :-1], atol=1e-4)
 
 
 def test_clipping_matches_torch():
@@ -71,7 +72,7 @@ def test_the_best_weights_are_kept_and_not_the_last(text_run):
     losses = [evaluation.metrics["loss"] for evaluation in trainer.history]
     assert trainer.step < trainer.total_steps and trainer.best.metrics["loss"] == min(losses) < losses[-1]
     trainer.network.load_state_dict(trainer.best_weights, strict=False)
-    np.testing.assert_array_equal(trainer.logits(trainer.dataset.dev_rows), trainer.best_logits)
+    np.testing.assert_array_equal(trainer._outputs(trainer.dataset.dev_rows)[:, :-1], trainer._best_outputs[:, :-1])
 
 
 def test_the_probe_fits_before_any_step(text_run):
@@ -224,3 +225,18 @@ def test_a_repeated_command_means_what_it_meant_when_its_folder_was_written(text
         )
     )
     assert [train(overrides=settings).metrics for _ in range(2)] == [first.metrics] * 2
+
+
+@pytest.mark.parametrize("changes", [{}, {"model.head": "kernel", "train.freeze": 1}, {"adversarial.method": "fgm"}])
+def test_a_training_goes_on_from_its_state_at_any_batch(text_run, changes):
+    whole = finish(make_trainer({**text_run, **changes, "train.grad_accum": 2}))
+    for batches in range(3, 99):
+        stopped = Trainer(whole.config, whole.dataset, on_batch=(on_batch := mock.Mock()))
+        on_batch.side_effect = [*[None] * batches, InterruptedError]
+        with suppress(InterruptedError):
+            finish(stopped)
+            break
+        (resumed := Trainer(whole.config, whole.dataset)).load_state_dict(stopped.state_dict())
+        assert finish(resumed).history == whole.history
+        torch.testing.assert_close(resumed.final_weights(), whole.final_weights(), rtol=0, atol=0)
+    assert batches > 6

@@ -31,7 +31,7 @@ class Watched(executors.InProcess):
 
     def step(self, coordinator, ticket, worker):
         run = coordinator.running[ticket].run
-        if not worker.started:
+        if worker.started is None:
             self.started.append(run.name)
         if cause := self.before_step(run):
             coordinator.on_death(ticket, cause, "memory" in cause)
@@ -51,5 +51,5 @@ def without_ray(in_process, monkeypatch):
     """Also without MLflow and the report, which take longer than a tiny study."""
     for method in ("begin", "on_progress", "on_finish", "end"):
         monkeypatch.setattr(StudyTracking, method, lambda *_: None)
-    monkeypatch.setattr(report, "render_report", lambda *_: "")
+    monkeypatch.setattr(report, "render_reports", lambda *_: ("", ""))
     return in_process

@@ -15,13 +15,14 @@ import pytest
 
 import cls_core
 from cls_core.config.files import parse_config
+from cls_core.encoders.hub import model_files_in
 from cls_core.runtime.files import read_folder
 from cls_core.tasks.text.backbone import load_backbone
 from tests.search.processes import PATIENCE, free_port, started, tracked_runs, wait_until
 from tests.tiny import command, pretend_gpus
+from tune import delivery
 from tune.execution.cluster import hub_variables, offline_ray, ray_session
 from tune.execution.trainable import TrainingTrial
-from tune.planning.checks import model_files_in
 from tune.planning.resources import this_machine
 from tune.study.record import Study
 
@@ -113,7 +114,7 @@ def test_workers_need_no_files_and_a_lost_node_costs_no_trial(
     assert driver.output().count("was given a GPU but trained on its CPU") == 1
     study = Study("space")
     assert [trial.state for trial in study.finished()] == ["complete"] * 10 and len(tracked_runs(".")[1]) == 10
-    assert cls_core.load("mlruns/studies/space/model").config == study.winner().config
+    assert cls_core.load("mlruns/studies/space/model").config == delivery.winner(study).config
 
     # The remaining node's CPUs would hold four trials; its one card holds two.
     spans = [t.outcome for t in study.finished() if t.outcome.began > removed]

@@ -20,8 +20,8 @@ from cls_core.train import train
 from tests.search.conftest import SPACE
 from tests.search.processes import PATIENCE, answers, fetch, free_port, started, tracked_runs, wait_until
 from tests.tiny import TOPICS, command, sentence, write_texts
+from tune import delivery
 from tune.study.record import Study
-from tune.study.runs import Kind
 
 MARKUP = "<b>R&D</b>"
 SCRIPT = "</script><img src=x onerror=alert(1)> 体育"
@@ -77,12 +77,12 @@ def test_mlflow_holds_the_table(searched, study):
     for run, trial in zip(children, study.trials, strict=True):
         assert (run.data.tags["state"], run.data.metrics["score"]) == (trial.state, trial.score)
         assert float(run.data.params["train.lr"]) == trial.config.train.lr and run.data.params["train.threads"]
-        assert run.data.tags["winner"] == str(trial is study.winner()).lower()
+        assert run.data.tags["winner"] == str(trial is delivery.winner(study)).lower()
         assert {"seconds", "curve_accuracy", "dev_macro_f1", "latency_ms"} <= run.data.metrics.keys()
         assert {"data_fingerprint", "version.torch", "mlflow.source.name"} <= run.data.tags.keys()
         logged = {entry.dataset.name: json.loads(entry.dataset.profile) for entry in run.inputs.dataset_inputs}
         assert logged == {"data (train)": {"num_rows": 48}, "data (dev)": {"num_rows": 30}}
-    assert sum(run.data.tags["kind"] == "confirm" for run in runs) == len(study.of_kind(Kind.CONFIRM))
+    assert sum(run.data.tags["kind"] == "confirm" for run in runs) == len(study.of_kind("confirm"))
     assert f"Verdict: {parent.data.tags['mlflow.note.content']}" in searched.output
     assert parent.data.metrics["test_accuracy"] == study.conclusion().test["accuracy"]
     assert list(searched.folder.glob(f"mlruns/*/{parent.info.run_id}/artifacts/report.html"))
@@ -99,7 +99,7 @@ def test_retraining_repeats_the_winner(study, tmp_path):
     train(study.folder / "exact_config.yaml", out=tmp_path / "trained")
     assert [(tmp_path / name / "model.safetensors").read_bytes() for name in ("retrained", "trained")] == [weights] * 2
     (run,) = [run for run in tracked_runs(".")[2] if run.data.tags["kind"] == "retrain"]
-    assert run.data.metrics["score"] == study.winner().score
+    assert run.data.metrics["score"] == delivery.winner(study).score
 
 
 def test_predictions_recompute_to_the_test_accuracy(study, capsys):

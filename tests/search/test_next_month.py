@@ -17,7 +17,6 @@ from tune.planning import checks
 from tune.retrain import retrain
 from tune.search import search
 from tune.study.record import Study
-from tune.study.runs import Kind
 
 pytestmark = pytest.mark.usefixtures("without_ray")
 
@@ -50,7 +49,7 @@ def test_a_frozen_winner_can_be_the_next_base(write_space, later, encoder):
     # At this rate no trial learns, so the frozen model wins.
     space = {"model.name": "screen", "train.freeze": [0, 1], "train.lr": [0.0, 1e-9]}
     path = write_space(space, {"model.head_init": "random", "train.head_lr": 0}, screen=[encoder(), encoder("roberta")])
-    assert search(path, trials=3).winner.kind is Kind.FROZEN
+    assert search(path, trials=3).winner.kind == "frozen"
     result = search(data=later, from_study="space", trials=3)
     assert not result.trials[0].config.takes_steps and result.trials[1].config.takes_steps
 

@@ -1,7 +1,6 @@
 """Screen, tune, choose and deliver together, on tiny encoders."""
 
 import json
-from dataclasses import replace
 from pathlib import Path
 
 import mlflow
@@ -15,11 +14,12 @@ from benchmarks.generated_graph import write_graph
 from cls_core.runtime.errors import InputError, Problems
 from cls_core.tasks.catalogue import read_dataset
 from cls_core.train import train
+from cls_core.training.loop import Trainer
 from tests.search.processes import tracked_runs
-from tests.tiny import command, write_texts
-from tune import pipeline
-from tune.execution.worker import Worker
+from tests.tiny import command, finish, make_trainer, write_texts
+from tune import delivery, pipeline
 from tune.planning import encoders
+from tune.planning.budget import Budget
 from tune.planning.checks import make_plan
 from tune.planning.request import Request
 from tune.planning.search_file import read_search_file
@@ -27,7 +27,7 @@ from tune.search import search
 from tune.stages.agenda import Agenda, Stage
 from tune.stages.choose import Choose
 from tune.study.record import Study
-from tune.study.runs import Kind, Run, State
+from tune.study.runs import Policy, Run, State
 
 STUDY = Path("mlruns/studies/space")
 SPACE = {"model.name": "screen", "train.lr": {"low": 1e-3, "high": 1e-2}, "train.freeze": [0, 0.5]}
@@ -52,7 +52,7 @@ def test_the_shipped_search_delivers_a_refit_that_its_config_repeats(kind, encod
     result = search("bert_cls.yaml", data="data", trials=3, name="space", overrides=overrides)
     study, metrics = Study("space"), json.loads((result.model_dir / "metrics.json").read_text())
     assert len(result.trials) == 3 and all(run.state is not State.FAILED for run in study.runs.values())
-    assert study.delivered().outcome.rows == len(read_dataset(result.best_config).known)
+    assert delivery.delivered(study).outcome.rows == len(read_dataset(result.best_config).known)
     assert metrics["test"] == result.test and metrics["base_test"] == result.base_test and metrics["dev"]
     again = train(STUDY / "best_config.yaml")
     torch.testing.assert_close(
@@ -65,7 +65,7 @@ def test_the_shipped_search_delivers_a_refit_that_its_config_repeats(kind, encod
 
 def test_each_screened_variant_is_a_row_in_mlflow_and_a_missing_encoder_is_named(write_space, in_process, capsys):
     result = search(write_space(SPACE, without_dev(), confirm=True, folds=2), trials=2)
-    screens, runs = Study("space").of_kind(Kind.SCREEN), tracked_runs(".")[2]
+    screens, runs = Study("space").of_kind("screen"), tracked_runs(".")[2]
     scores = sorted(run.data.metrics["smooth"] for run in runs if run.data.tags["kind"] == "variant")
     assert len(screens) == 2 and scores == sorted(v.smooth for run in screens for v in run.outcome.variants)
     assert "Skipped ./missing" in capsys.readouterr().err
@@ -82,7 +82,10 @@ def test_a_dev_file_that_the_user_gave_stays_out(write_space, without_ray):
 def test_start_points_come_first_on_the_screens_best(write_space, without_ray):
     starts = [{"train.lr": 0.002, "train.freeze": 0.5}]
     first = search(write_space(SPACE, start=starts), trials=2).trials[1]
-    assert first.point == {"model.name": Study("space").ranked(Kind.SCREEN)[0].point["model.name"], **starts[0]}
+    assert first.point == {
+        "model.name": Study("space").ranked(Study("space").screens)[0].point["model.name"],
+        **starts[0],
+    }
     with pytest.raises(InputError, match="search.start has train.epochs, which is not searched"):
         search(write_space(SPACE, start=[{"train.epochs": 3}]), name="other")
 
@@ -92,10 +95,10 @@ def test_a_space_without_the_marker_is_searched_as_written(write_space, without_
     assert without_ray.started == ["trial 0", "trial 1"]
 
 
-@pytest.mark.parametrize("kind", [Kind.SCREEN, Kind.FROZEN, Kind.TRIAL, Kind.CONFIRM, Kind.FINAL])
+@pytest.mark.parametrize("kind", ["screen", "frozen", "trial", "confirm", "final"])
 def test_every_stage_resumes_with_a_model_on_offer_and_repeats_nothing(write_space, without_ray, kind):
     def interrupt(run):
-        if run.kind is kind and len(without_ray.started) > 1:
+        if run.kind == kind and len(without_ray.started) > 1:
             raise KeyboardInterrupt
 
     without_ray.at_once, without_ray.before_step = 1, interrupt
@@ -113,30 +116,31 @@ def test_every_stage_resumes_with_a_model_on_offer_and_repeats_nothing(write_spa
 def test_with_time_for_one_screen_its_model_is_delivered_and_more_time_goes_on(write_space, without_ray):
     without_ray.at_once = 1
     result = search(write_space(SPACE, without_dev(), time_budget=1e-3), trials=2)
-    assert len(without_ray.started) == 1 and result.winner.kind is Kind.SCREEN and "gain is unknown" in result.verdict
+    assert len(without_ray.started) == 1 and result.winner.kind == "screen" and "gain is unknown" in result.verdict
     assert train(STUDY / "best_config.yaml").metrics["test"] == pytest.approx(result.test, abs=1e-3)
     longer = search("space.yaml", trials=2, overrides={"search.time_budget": "10m"})
     assert len(longer.trials) == 2 and longer.base_test
 
 
-def test_auto_trials_stop_where_the_usual_time_is_used(write_space, without_ray, monkeypatch):
-    monkeypatch.setattr(Agenda, "seconds", property(lambda self: 30.0 * len(without_ray.started)))
-    result = search(write_space(trials="auto"))
-    assert 3 <= len(result.trials) < 12 and "time budget" not in result.summary
-    assert len(search("space.yaml", trials=14).trials) == 14
-
-
 def test_a_stage_is_added_by_listing_it(write_space, without_ray, monkeypatch):
     class OneMoreSeed(Stage):
-        kinds = (Kind.CONFIRM,)
+        kinds = ("extra",)
 
-        def next_run(self, settled):
-            run = Run(Kind.CONFIRM, "extra", self.study.space.base, {"train.seed": 5}, repeats="trial 0")
+        def next_step(self, settled):
+            run = Run(
+                "extra",
+                "extra seed",
+                self.study.space.base,
+                {"train.seed": 5},
+                Policy(may_win=True, keeps_weights="if_best"),
+            )
             return run if settled and run.name not in self.study.runs else None
 
-    monkeypatch.setattr(pipeline, "STAGES", (*pipeline.STAGES, OneMoreSeed))
+    monkeypatch.setattr(pipeline, "STAGES", (*pipeline.STAGES[:2], OneMoreSeed, *pipeline.STAGES[2:]))
     assert command("tune.search", "--space", write_space(), "--trials", 2) == 0
-    assert without_ray.started[-1] == "extra" and Study("space").runs["extra"].score is not None
+    study = Study("space")
+    assert without_ray.started[-1] == "extra seed" and study.runs["extra seed"] in study.ranked()
+    assert (STUDY / "weights/extra-seed").is_dir()
 
 
 def test_finalists_differ_in_their_encoder_and_lose_a_dev_sets_luck(write_space, without_ray, encoder):
@@ -146,14 +150,15 @@ def test_finalists_differ_in_their_encoder_and_lose_a_dev_sets_luck(write_space,
     )
     search(path, trials=5)
     study = Study("space")
-    stage = Choose(Agenda(make_plan(Request(path, overrides={"search.trials": 5}), local=True), study, []))
+    plan = make_plan(Request(path, overrides={"search.trials": 5}), local=True)
+    stage = Choose(Agenda(plan, study, Budget(plan, study), []))
     trials = [run for run in map(study.runs.get, study.choice().rounds) if run.number]
     assert len(trials) == len({run.point["model.name"] for run in trials}) == 2
 
     rows = stage.plan.dataset().dev_rows
     for trial in trials:
-        (screen,) = [run for run in study.of_kind(Kind.SCREEN) if run.point["model.name"] == trial.point["model.name"]]
-        brier_scores = stage.weights.outcomes(screen).brier_scores
+        (screen,) = [run for run in study.of_kind("screen") if run.point["model.name"] == trial.point["model.name"]]
+        brier_scores = stage.delivery.files.predictions(screen).brier_scores
         luck = brier_scores[rows].mean() - brier_scores.mean()
         assert luck and stage.contest().outcomes(trial.name, 0).brier_scores.mean() == pytest.approx(
             trial.smooth - 0.6 * luck
@@ -186,17 +191,23 @@ def test_a_graph_study_logs_a_model_that_takes_nodes(graph_run, in_process):
 
 
 def test_a_trial_that_is_slower_than_estimated_does_not_hold_up_the_search(write_space, without_ray, monkeypatch):
-    advance = Worker.advance
+    now, step = [0.0], Trainer.train_step
 
-    def slowed(worker):
-        report = advance(worker)
-        is_slow = worker.job.config.train.lr == 0.01
-        return replace(report, outcome=replace(report.outcome, began=report.outcome.ended - 1000 * is_slow))
+    def timed(trainer):
+        now[0] += 30 if trainer.config.train.lr == 0.01 else 0.01
+        return step(trainer)
 
-    monkeypatch.setattr(Worker, "advance", slowed)
-    trials = search(write_space({"train.lr": [0.001, 0.01]}, trials="auto", pruner="none")).trials
-    states = {trial.config.train.lr: trial.state for trial in trials}
-    assert states == {0.003: State.COMPLETE, 0.001: State.COMPLETE, 0.01: State.PRUNED}
+    monkeypatch.setattr(Trainer, "train_step", timed)
+    without_ray.at_once, without_ray.clock = 1, lambda: now[0]
+    path = write_space({"train.lr": [0.001, 0.01]}, start=[{"train.lr": 0.001}], trials="auto", pruner="none")
+    states = {trial.config.train.lr: trial.state for trial in search(path).trials}
+    assert states == {0.003: State.COMPLETE, 0.001: State.COMPLETE, 0.01: State.CUT} and now[0] < 120
+
+    # With more time it takes only its second epoch, and ends as if it had never been stopped.
+    before = now[0]
+    (slow,) = [trial for trial in search(path, trials=3).trials if trial.config.train.lr == 0.01]
+    assert now[0] - before == pytest.approx(90)
+    assert slow.outcome.history == finish(make_trainer(slow.exact_config.flat())).history
 
 
 def test_base_on_german_text_reads_german(monkeypatch):

@@ -3,26 +3,29 @@
 import csv
 import errno
 import json
+import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import psutil
 import pytest
 import torch
 
 import cls_core
-from cls_core.models.predictor import Predictor
+from cls_core.prediction.predictor import Predictor
 from cls_core.runtime import files
 from cls_core.runtime.errors import InputError, WorkFailed
+from cls_core.tasks.heads import KernelHead
 from cls_core.training.loop import Trainer
-from tests.tiny import command
+from tests.tiny import command, write_texts
 from tune import conclusion
+from tune.planning import plan
 from tune.reporting.tables import latency_front
 from tune.retrain import retrain
 from tune.search import search
-from tune.stages import agenda, latency
 from tune.study.record import Study, study_lock
 
 pytestmark = pytest.mark.usefixtures("without_ray")
@@ -130,7 +133,7 @@ def test_a_full_disk_keeps_the_study_and_the_best_model(write_space, monkeypatch
 
 def test_a_time_budget_ends_with_a_winner(write_space, without_ray, monkeypatch):
     # A clock that advances ten seconds with each job.
-    monkeypatch.setattr(agenda.Agenda, "seconds", property(lambda self: 10.0 * len(without_ray.started)))
+    without_ray.at_once, without_ray.clock = 1, lambda: 10.0 * len(without_ray.started)
     result = search(write_space(time_budget="45s", confirm=True), trials=50)
     assert 4 <= len(without_ray.started) <= 6 and result.test and "time budget allows no more" in result.summary
 
@@ -184,7 +187,7 @@ def test_when_the_first_trials_all_fail_it_stops_with_the_cause(write_space, wit
 
 
 def test_latency_gives_a_front_or_the_best_under_a_limit(write_space, monkeypatch):
-    monkeypatch.setattr(latency, "measure_latency", lambda config, _: float(len(config.model.layers or [0, 1])))
+    monkeypatch.setattr(plan, "measure_latency", lambda config, *_: float(len(config.model.layers or [0, 1])))
     space = {"model.layers": [1, 2], "train.lr": {"low": 1e-3, "high": 1e-2}}
     search(write_space(space, latency=True, startup_trials=2), trials=6)
     study = Study("space")
@@ -222,7 +225,39 @@ def test_no_file_of_a_study_is_renamed_while_it_is_open(write_space, without_ray
 
 @pytest.mark.parametrize(("asked", "used"), [("cpu", "cpu"), ("cuda", "auto")])
 def test_the_driver_scores_test_on_the_device_that_was_asked_for_if_it_has_it(write_space, monkeypatch, asked, used):
-    winner = search(write_space(), trials=1).winner
+    run = replace(search(write_space(), trials=1).winner, point={"train.device": asked})
     monkeypatch.setattr(conclusion, "available_devices", lambda: ["cpu"])
-    monkeypatch.setattr(conclusion, "Predictor", lambda _folder, device: device)
-    assert conclusion._predictor(mock.Mock(), replace(winner, point={"train.device": asked})) == used
+    monkeypatch.setattr(conclusion, "Predictor", predictor := mock.Mock())
+    conclusion._predictions(mock.Mock(**{"delivery.files.predictions.return_value": None}), run)
+    assert predictor.call_args.kwargs == {"device": used}
+
+
+def test_latency_counts_the_kernel_head(write_space, monkeypatch):
+    anchors, forward = set(), KernelHead.forward
+    monkeypatch.setattr(
+        KernelHead,
+        "forward",
+        lambda self, rows: (len(rows) == 1 and anchors.add(len(self.anchors))) or forward(self, rows),
+    )
+    trials = search(write_space({"model.head": ["linear", "kernel"]}, latency=True), trials=2).trials
+    assert anchors == {48} and trials[0].latency_ms != trials[1].latency_ms
+
+
+def test_the_memory_estimate_counts_the_kernel_head(write_space, capsys):
+    data = write_texts(Path("large"), sizes=(10_000, 30, 30))
+    assert (
+        command("tune.search", "--space", write_space(base={"model.head": "kernel"}), "--data", data, "--dry-run") == 0
+    )
+    # Its matrix alone is 0.8 GB, beside the libraries' 0.8.
+    assert float(re.search(r"([\d.]+) GB for each trial", capsys.readouterr().out)[1]) > 1.6
+
+
+def test_predictions_are_stored_under_a_numpy_that_takes_every_keyword_for_an_array(write_space, monkeypatch):
+    """As 2.0 and 2.1 do."""
+    save = np.savez_compressed
+    monkeypatch.setattr(
+        np,
+        "savez_compressed",
+        lambda file, **arrays: save(file, **{k.replace("allow_pickle", "allow"): v for k, v in arrays.items()}),
+    )
+    assert search(write_space(), trials=1).test

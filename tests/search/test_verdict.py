@@ -10,12 +10,12 @@ from benchmarks.verdicts import accuracy, coverage, false_gain_rate, simulated_r
 from cls_core.config.schema import TextConfig
 from cls_core.scoring.problem import ScoredRows
 from cls_core.scoring.single_label import SingleLabel
-from cls_core.scoring.uncertainty import Difference, metric_scorer
+from cls_core.scoring.uncertainty import Difference, Gain, metric_scorer
 from cls_core.training.record import Evaluation
-from tune.reporting.advice import advise, importances, scored_view
+from tune.reporting.advice import advise, importances
 from tune.reporting.verdict import verdict_word
 from tune.stages.contest import Contest
-from tune.study.runs import Choice, Conclusion, Evidence, Gain, Kind, Outcome, Run, State
+from tune.study.runs import Choice, Conclusion, Outcome, Run, State
 from tune.study.space import Dimension, Space
 
 BASE = TextConfig().replace({"train.metric": "accuracy"})
@@ -40,7 +40,7 @@ def test_a_gain_that_rests_on_one_row_is_not_robust():
     difference = Difference(*sides, targets, metric_scorer(SingleLabel(list("abc")), "macro_f1"))
     rest = difference.without_best_row
     assert difference.value > 0.3 and rest.value < 0.03 and 2 not in rest.targets
-    gain = Gain.of(difference, Evidence.TEST)
+    gain = difference.judged()
     assert rest.interval()[0] <= 0 and (gain.interval[0] <= 0 or not gain.is_robust)
 
 
@@ -81,24 +81,24 @@ def test_of_finalists_that_tie_the_cheaper_wins():
 
 def trial(number, point, scores, state=State.COMPLETE):
     history = [Evaluation(1, 2, 1, 0, {"accuracy": score, "loss": 1}, False) for score in scores]
-    return Run(Kind.TRIAL, f"trial {number}", BASE, point, number, outcome=Outcome(state, history))
+    return Run("trial", f"trial {number}", BASE, point, number=number, outcome=Outcome(state, history))
 
 
 @pytest.mark.parametrize(
     ("number", "gain", "word"),
     [
-        (3, Gain(0.03, Evidence.TEST, (0.01, 0.05)), "gain"),
-        (3, Gain(0.03, Evidence.TEST, (0.01, 0.05), 0.001, is_robust=False), "tie"),
-        (3, Gain(0.02, Evidence.FOLDS, (-0.01, 0.05)), "tie"),
-        (3, Gain(-0.03, Evidence.TEST, (-0.05, -0.01)), "loss"),
-        (3, Gain(0.02, Evidence.DEV), "unconfirmed"),
+        (3, Gain(0.03, (0.01, 0.05)), "gain"),
+        (3, Gain(0.03, (0.01, 0.05), 0.001, is_robust=False), "tie"),
+        (3, Gain(0.02, (-0.01, 0.05)), "tie"),
+        (3, Gain(-0.03, (-0.05, -0.01)), "loss"),
+        (3, Gain(0.02), "unconfirmed"),
         (0, None, "base"),
     ],
 )
 def test_the_verdict_follows_the_interval(number, gain, word):
     winner = trial(number, {}, [0.9])
     study = SimpleNamespace(runs={winner.name: winner})
-    assert verdict_word(study, Conclusion(Choice("", winner.name), winner.name, gain)) == word
+    assert verdict_word(study, Conclusion(Choice("", winner.name), winner.name, winner.name, gain)) == word
 
 
 def test_importance_weighs_a_log_range_on_its_log_scale():
@@ -109,7 +109,7 @@ def test_importance_weighs_a_log_range_on_its_log_scale():
     scores = [norm.cdf(10 * a - 3) + 0.4 * b for a, b in draws]
     trials = [trial(n, point, [score]) for n, (point, score) in enumerate(zip(points, scores, strict=True))]
     study = SimpleNamespace(space=Space(BASE, dimensions), metric="accuracy", trials=trials)
-    assert importances(study, scored_view(study))["train.lr"] > 0.8
+    assert importances(study)["train.lr"] > 0.8
 
 
 def advice(lr=1e-4, dropout=0.1, curve=(0.9, 0.8), importance=0.5, dev_error=0.001, others="complete", fgm="complete"):
@@ -122,6 +122,7 @@ def advice(lr=1e-4, dropout=0.1, curve=(0.9, 0.8), importance=0.5, dev_error=0.0
         space=Space(BASE, dimensions),
         settings=SimpleNamespace(start=[]),
         metric="accuracy",
+        trials=trials,
         finished=lambda: trials,
         ranked=lambda _kind: [run for run in trials if run.state is State.COMPLETE],
     )

@@ -15,7 +15,7 @@ import cls_core
 from cls_core.runtime.device import usable_gpus
 from cls_core.runtime.errors import InputError, first_line
 from cls_core.runtime.patching import attribute, environment
-from tune.execution.stopping import Stopping
+from cls_core.runtime.stopping import Stopping
 from tune.planning.resources import Node
 
 _CLUSTER_SWITCH = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
@@ -26,12 +26,6 @@ _PLAIN_HF_VARIABLE = re.compile(r"HF_ENDPOINT|HF_\w*(OFFLINE|TIMEOUT|VERBOSITY|(
 _NO_SPARE_WORKERS = {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
 # These name places on the driver's disk.
 _LOCAL_HF_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "HF_TOKEN_PATH", "HF_XET_CACHE")
-
-
-def cluster_address(address: str | None) -> str | None:
-    """None means a Ray of our own."""
-    address = address or os.environ.get("RAY_ADDRESS")
-    return None if address in (None, "", "local") else address
 
 
 def is_ray_running() -> bool:

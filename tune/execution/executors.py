@@ -1,6 +1,8 @@
-"""The two places where a coordinator's jobs can run: on Ray Tune, as every search does, or in this process."""
+"""Where a coordinator's jobs run: on Ray Tune, as every search does, or in this process."""
 
-from collections.abc import Iterator
+import os
+import time
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from itertools import count
@@ -17,9 +19,9 @@ from tune.planning.resources import GPU_NODE_TO_COME, Node, this_machine
 class Executor(Protocol):
     """Runs jobs until the coordinator has none left."""
 
-    @property
-    def is_local(self) -> bool:
-        """Whether its workers are on this machine, and nobody else's work is."""
+    # Whether its workers are on this machine, and nobody else's work is.
+    is_local: bool
+    clock: Callable[[], float]
 
     def session(self) -> AbstractContextManager[list[Node]]:
         """Starts whatever it needs, and gives the machines that it has."""
@@ -32,8 +34,10 @@ class OnRay:
     """On the cluster at `address`, on a Ray that the caller started, or else on a Ray of our own."""
 
     def __init__(self, address: str | None = None) -> None:
-        self.address = address
-        self.is_local = address is None and not is_ray_running()
+        self.clock = time.time
+        address = address or os.environ.get("RAY_ADDRESS") or None
+        self.address = None if address == "local" else address
+        self.is_local = self.address is None and not is_ray_running()
 
     @contextmanager
     def session(self) -> Iterator[list[Node]]:
@@ -53,7 +57,8 @@ class InProcess:
     """For tests and debugging: a breakpoint in a trial works here. `at_once` jobs take turns, a report each."""
 
     at_once: int = 1
-    is_local = True
+    is_local: bool = True
+    clock: Callable[[], float] = time.time
 
     @contextmanager
     def session(self) -> Iterator[list[Node]]:
@@ -67,8 +72,8 @@ class InProcess:
         tickets, workers = map(str, count()), {}
         while True:
             while job := coordinator.next_job(ticket := next(tickets)):
-                workers[ticket] = Worker(job, coordinator.plan.datasets, Cache(cache))
-            if not coordinator.running:
+                workers[ticket] = Worker(job, coordinator.plan.datasets, Cache(cache), clock=self.clock)
+            if not coordinator.running or coordinator.cut_if_overdue():
                 return
             workers = {ticket: workers[ticket] for ticket in coordinator.running}
             for ticket, worker in workers.items():

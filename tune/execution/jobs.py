@@ -1,37 +1,41 @@
 """The messages between the driver and a worker."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from cls_core.config.schema import RunConfig
-from cls_core.data.splitting import Fold
+from cls_core.data.splitting import Partition
 from cls_core.scoring.problem import ScoredRows
 from cls_core.training.record import Merit
-from tune.study.runs import Outcome
+from tune.study.runs import Outcome, Run
 
 
 @dataclass(frozen=True)
 class Job:
     """All that a worker needs for one run, beside the data."""
 
+    run: Run
+    # The run's own, with the device and the threads of its slots.
     config: RunConfig
-    data_key: str
+    rows: Partition
     # The model is sent back only if it scores at least this.
     merit_to_beat: Merit
-    deadline: float | None = None
-    # At the deadline a run is dropped at once. But while the study has no model, it ends with what it has.
+    # Counted from its start on the worker, since the machines' clocks may differ.
+    seconds: float = math.inf
+    # Out of time, a run is dropped at once. But while the study has no model, it ends with what it has.
     must_give_a_model: bool = False
-    # Rows to train on and to score on, in place of train and dev.
-    fold: Fold | None = None
-    # For a screen: the settings that it must not vary.
-    screen: dict[str, Any] | None = None
+    # The settings that a screen must not vary.
+    pinned: dict[str, Any] = field(default_factory=dict)
+    # The state to go on from.
+    state: np.ndarray | None = None
 
 
 @dataclass(frozen=True)
 class Report:
-    """A run's state after an evaluation, or at its end."""
+    """How a run stands at its start, after an evaluation, or at its end."""
 
     outcome: Outcome
     # The model folder. Ray passes arrays on without copying them, which it does not do for bytes.
@@ -39,6 +43,7 @@ class Report:
     # On the rows that the run was scored on.
     predictions: ScoredRows | None = None
     traceback: str = ""
+    state: np.ndarray | None = None
 
 
 class Envelope:

@@ -11,6 +11,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,16 +22,20 @@ from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
 from cls_core.config.own_metric import find_function, is_own
+from cls_core.encoders.hub import model_files_in
 from cls_core.runtime.errors import WorkFailed
 from cls_core.runtime.patching import environment
+from cls_core.runtime.stopping import Stopping
 from tune.execution.cluster import hub_variables, live_nodes
 from tune.execution.coordinator import Coordinator
-from tune.execution.stopping import Stopping
 from tune.execution.trainable import TrainingTrial
-from tune.planning.checks import model_files_in
 
 _NODE_CHECK_SECONDS = 2
 _SECONDS_WITHOUT_NODES = 60
+
+
+class _Overdue(Exception):
+    """The time budget has ended the jobs that Tune still holds."""
 
 
 class _Unsaved:
@@ -51,7 +56,8 @@ class _Searcher(_Unsaved, Searcher):
 
     def suggest(self, trial_id: str) -> Any:
         if job := self.coordinator.next_job(trial_id):
-            return {"job": job}
+            # Tune copies and logs a trial's config, so a state travels through the object store.
+            return {"job": replace(job, state=None), "state": None if job.state is None else ray.put(job.state)}
         return None if self.coordinator.running else Searcher.FINISHED
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
@@ -111,12 +117,14 @@ class _Watch(_Unsaved, Stopping, tune.Callback):
     def on_step_begin(self, iteration: int, trials: list[Trial], **info: Any) -> None:
         if self.stop:
             raise self.stop
+        if self.coordinator.cut_if_overdue():
+            raise _Overdue
         now, coordinator = time.monotonic(), self.coordinator
         if now - self._checked < _NODE_CHECK_SECONDS:
             return
         self._checked = now
-        coordinator.on_nodes(live_nodes())
-        if coordinator.room or coordinator.study.settings.wait_for_resources:
+        coordinator.on_nodes(nodes := live_nodes())
+        if coordinator.placement.slots(nodes) or coordinator.study.settings.wait_for_resources:
             self._had_room = now
         elif now - self._had_room > _SECONDS_WITHOUT_NODES:
             raise WorkFailed(
@@ -168,6 +176,7 @@ def run_jobs(coordinator: Coordinator, cache: Path | None) -> None:
         environment(variables),
         redirect_stdout(io.StringIO()),
         watch.deferring_signals(),
+        suppress(_Overdue),
     ):
         tune.Tuner(
             tune.with_resources(trainable, {"cpu": placement.cpu, "gpu": placement.gpu}),

@@ -4,6 +4,7 @@ import gc
 import os
 import tempfile
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -42,14 +43,15 @@ class TrainingTrial(tune.Trainable):
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         from tune.execution.worker import Worker
 
-        self.worker = Worker(new_config["job"], self.datasets, self.cache, self._with_local_copies)
+        job = replace(new_config["job"], state=new_config["state"] and ray.get(new_config["state"]))
+        self.worker = Worker(job, self.datasets, self.cache, self._with_local_copies)
         return True
 
     def cleanup(self) -> None:
         self.copies.cleanup()
 
     def step(self) -> dict[str, Any]:
-        if not self.worker.started:
+        if self.worker.started is None:
             # Frees the last model, whose modules refer to each other. Freezing spares later
             # collections a walk through all that the imports made.
             gc.collect()

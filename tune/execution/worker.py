@@ -1,5 +1,6 @@
 """Does one job, a report at a time. It knows nothing of Ray."""
 
+import io
 import os
 import platform
 import time
@@ -9,28 +10,30 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from cls_core.config.schema import RunConfig
 from cls_core.data.dataset import Dataset
+from cls_core.data.splitting import Partition, sampled
 from cls_core.models.folder import model_files
 from cls_core.runtime.device import breaks_the_process
 from cls_core.runtime.errors import Diverged, InputError, OutOfMemory, WorkFailed, first_line
-from cls_core.screening.variants import screen_encoder, screen_sample
+from cls_core.screening.variants import screen_encoder
 from cls_core.training.frozen import Cache
 from cls_core.training.loop import Trainer
 from cls_core.training.memory import ShrinkingRun
-from cls_core.training.record import Variant
 from tune.execution.jobs import Job, Report
+from tune.planning.plan import data_key
 from tune.stages.pruning import may_be_judged
-from tune.study.runs import WORST, Outcome, State
+from tune.study.runs import Outcome, State
 
-CUT_REASON = "cut short by the time budget"
+CUT_REASON = "cut short for lack of time"
 # A report costs the driver as much as a small model's epoch, so quick evaluations share one.
 _SECONDS_BETWEEN_REPORTS = 2
 
 
 class _OutOfTime(Exception):
-    """The deadline has passed, and the study can do without this run."""
+    """The job's time has passed, and the study can do without this run."""
 
 
 class Worker:
@@ -42,88 +45,109 @@ class Worker:
         datasets: Mapping[str, Dataset],
         cache: Cache,
         localise: Callable[[RunConfig], RunConfig] = lambda config: config,
+        clock: Callable[[], float] = time.time,
     ) -> None:
-        self.job, self._dataset, self._cache, self._localise = job, datasets[job.data_key], cache, localise
-        self.started = self._began = 0.0
+        self.job, self._datasets, self._cache, self._localise, self._clock = job, datasets, cache, localise, clock
+        self.started: float | None = None
+        self._outcome = Outcome(State.RUNNING, worker=f"{platform.node()}:{os.getpid()}")
         self._run: ShrinkingRun | None = None
-        self._variants: list[Variant] = []
+        self._state: np.ndarray | None = None
+        self._first_step = 0
 
     def advance(self) -> Report:
+        """The first report only says that the job has a worker."""
+        if self.started is None:
+            self.started = self._clock()
+            return self._report(State.RUNNING)
         try:
             report = self._advance()
         except _OutOfTime:
-            report = Report(self._outcome(State.CUT, reason=CUT_REASON))
+            self._save_state()
+            report = self._report(State.CUT, CUT_REASON)
         except Exception as error:
             # To Tune an escaping error means a dead worker, which it then replaces.
             if breaks_the_process(error):
                 raise
             is_worded = isinstance(error, WorkFailed | InputError)
             reason = str(error) if is_worded else f"{type(error).__name__}: {first_line(error)}"
-            at_fault = isinstance(error, Diverged | OutOfMemory)
-            outcome = self._outcome(State.FAILED, reason=reason, values_at_fault=at_fault)
-            report = Report(outcome, traceback=traceback.format_exc())
+            self._note(values_at_fault=isinstance(error, Diverged | OutOfMemory))
+            report = replace(self._report(State.FAILED, reason), traceback=traceback.format_exc())
         if report.outcome.state is not State.RUNNING:
             self._run = None
         return report
 
     @property
-    def _is_late(self) -> bool:
-        return self.job.deadline is not None and time.time() >= self.job.deadline
+    def _seconds(self) -> float:
+        return self._clock() - (self.started or 0)
 
     def _on_batch(self) -> None:
-        if self._is_late and not self.job.must_give_a_model:
+        if self._seconds >= self.job.seconds and not self.job.must_give_a_model:
             raise _OutOfTime
 
     def _on_step(self, trainer: Trainer) -> None:
-        if self._is_late and self.job.must_give_a_model:
+        if not self._first_step:
+            # A run that goes on from a state does not begin at step 1.
+            self._first_step = trainer.step
+            self._note(began=self._clock())
+        if self._seconds >= self.job.seconds and self.job.must_give_a_model and trainer.step < trainer.last_step:
+            self._save_state()
             trainer.stop_here()
 
-    def _outcome(self, state: State, **facts: Any) -> Outcome:
-        now, worker = time.time(), f"{platform.node()}:{os.getpid()}"
-        return Outcome(state, seconds=now - self.started, began=self._began, ended=now, worker=worker, **facts)
+    def _is_too_slow(self, trainer: Trainer) -> bool:
+        """Whether a run that the study can do without will, at its pace so far, end too late."""
+        pace = (self._clock() - self._outcome.began) / max(trainer.step - self._first_step, 1)
+        can_be_spared = self.job.run.policy.prunable and not self.job.must_give_a_model
+        return can_be_spared and self._seconds + pace * (trainer.last_step - trainer.step) > self.job.seconds
 
-    def _start(self) -> ShrinkingRun:
-        job, dataset, config = self.job, self._dataset, self._localise(self.job.config)
-        if job.screen is not None:
-            dataset = screen_sample(dataset, config, with_dev=config.data.fold_dev)
-            self._variants = screen_encoder(config, dataset, job.screen, self._cache, self._on_batch)
-            config = config.replace(self._variants[0].settings)
-        return ShrinkingRun(config, dataset, rows=job.fold and job.fold[0], cache=self._cache, on_batch=self._on_batch)
+    def _save_state(self) -> None:
+        if self.job.run.policy.keeps_state and self._run and self._run.has_stepped:
+            torch.save((trainer := self._run.trainer).state_dict(), content := io.BytesIO())
+            self._state = np.frombuffer(content.getbuffer(), np.uint8)
+            self._note(saved_at=trainer.step / trainer.last_step)
+
+    def _note(self, **facts: Any) -> None:
+        self._outcome = replace(self._outcome, **facts)
+
+    def _report(self, state: State, reason: str = "") -> Report:
+        self._note(state=state, reason=reason, seconds=self._seconds, ended=self._clock())
+        return Report(self._outcome, state=self._state)
+
+    def start(self, state: dict[str, Any] | None) -> ShrinkingRun:
+        """Build the training, after the screen if the job is one."""
+        job, config, rows = self.job, self._localise(self.job.config), self.job.rows
+        dataset = sampled(self._datasets[data_key(job.config)], config.data.sample_rows)
+        if job.run.is_screen:
+            rows = Partition.of(dataset := dataset.only(rows.trained))
+            self._note(variants=screen_encoder(config, dataset, job.pinned, self._cache, self._on_batch))
+            config = config.replace(self._outcome.variants[0].settings)
+        return ShrinkingRun(config, dataset, state, rows=rows, cache=self._cache, on_batch=self._on_batch)
+
+    def model_files(self, trainer: Trainer) -> dict[str, bytes]:
+        return model_files(trainer, self.job.config)
 
     def _advance(self) -> Report:
         if self._run is None:
-            self.started = time.time()
-            self._run = self._start()
-        report_at = time.monotonic() + _SECONDS_BETWEEN_REPORTS
+            saved = None if self.job.state is None else io.BytesIO(self.job.state.data)
+            self._run = self.start(torch.load(saved, "cpu", weights_only=True) if saved else None)
+        report_at = self._clock() + _SECONDS_BETWEEN_REPORTS
         while True:
             self._run.advance(self._on_step)
             trainer = self._run.trainer
-            if trainer.done or may_be_judged(trainer.history) or time.monotonic() >= report_at:
+            if trainer.done or may_be_judged(trainer.history) or self._clock() >= report_at:
                 break
-        self._began = self._began or trainer.ready_at
-        facts = {
-            "history": list(trainer.history),
-            "resolved": trainer.resolved,
-            "rows": trainer.data_rows,
-            "examples_per_second": trainer.examples_per_second,
-        }
-        return self._last_report(trainer, facts) if trainer.done else Report(self._outcome(State.RUNNING, **facts))
-
-    def _last_report(self, trainer: Trainer, facts: dict[str, Any]) -> Report:
-        """A run without dev has no score of its own, so its last evaluation gets that of its fold or its screen."""
-        job, history = self.job, facts["history"]
-        held = trainer.held_out(job.fold and job.fold[1])
-        if self._variants:
-            history[-1] = replace(history[-1], metrics=self._variants[0].metrics, smooth=self._variants[0].smooth)
-        elif job.fold and held:
-            metrics = trainer.problem.score(held.outcomes, held.targets)
-            history[-1] = replace(history[-1], metrics=metrics, smooth=float(held.outcomes.brier_scores.mean()))
-        predictions, calibration = (held.outcomes, held.calibration) if held else (None, None)
-        if self._variants:
-            merit = (self._variants[0].smooth, -self._variants[0].metrics["loss"])
-        else:
-            merit = trainer.goal.merit(trainer.best) if trainer.has_dev else WORST
-        files = model_files(trainer, job.config) if merit >= job.merit_to_beat else {}
-        state, reason = (State.CUT, CUT_REASON) if trainer.was_stopped else (State.COMPLETE, "")
-        outcome = self._outcome(state, **facts, calibration=calibration, variants=self._variants, reason=reason)
-        return Report(outcome, {name: np.frombuffer(content, np.uint8) for name, content in files.items()}, predictions)
+        self._note(history=(history := list(trainer.history)), resolved=trainer.resolved, rows=trainer.data_rows)
+        self._note(examples_per_second=trainer.examples_per_second)
+        if not trainer.done:
+            if self._is_too_slow(trainer):
+                raise _OutOfTime
+            return self._report(State.RUNNING)
+        if variants := self._outcome.variants:
+            # A screen has no dev rows, so its evaluation gets the scores of its best variant.
+            history[-1] = replace(history[-1], metrics=variants[0].metrics, smooth=variants[0].smooth)
+        if held := trainer.held_out():
+            self._note(calibration=held.calibration)
+        is_wanted = replace(self.job.run, outcome=self._outcome).merit >= self.job.merit_to_beat
+        files = self.model_files(trainer) if is_wanted else {}
+        report = self._report(State.CUT, CUT_REASON) if trainer.was_stopped else self._report(State.COMPLETE)
+        arrays = {name: np.frombuffer(content, np.uint8) for name, content in files.items()}
+        return replace(report, files=arrays, predictions=held.outcomes if held else None)

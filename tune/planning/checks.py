@@ -2,48 +2,26 @@
 
 import os
 from dataclasses import replace
-from pathlib import Path
 
 from cls_core.config.fields import Role
 from cls_core.config.schema import RunConfig
 from cls_core.data.dataset import SPLIT_NAMES, Dataset
 from cls_core.data.splitting import sampled
+from cls_core.encoders.hub import folder_digest
 from cls_core.runtime.errors import InputError, Problems
-from cls_core.runtime.files import digest, file_digest
 from cls_core.tasks.catalogue import prepare_dataset, read_dataset
-from cls_core.tasks.saved_model import is_model_folder
 from tune.planning.encoders import Encoders, choose_encoders
-from tune.planning.plan import ALL_ROWS, Plan, data_key
+from tune.planning.plan import Plan, data_key
 from tune.planning.request import Request
 from tune.planning.resources import choose_placement, this_machine
 from tune.planning.search_file import SearchFile, read_search_file
 from tune.study.definition import Definition
+from tune.study.recipes import ALL_ROWS
 from tune.study.record import Study
 from tune.study.space import Space
 
 # On data of more than twice this many rows, trials see a sample of this size.
 _TRIAL_ROWS = 10_000
-
-
-def model_files_in(folder: Path) -> dict[str, Path]:
-    """What loading reads, by relative name. Optimizer states and other formats of the weights are left behind."""
-    # sentence-transformers keeps each of its modules in a numbered folder.
-    found = folder.rglob("*") if is_model_folder(folder) else [*folder.iterdir(), *folder.glob("[0-9]*_*/*")]
-    files = sorted(file for file in found if file.is_file() and not file.name.startswith("."))
-    skipped = {".pt", ".pth", ".h5", ".msgpack", ".ot", ".onnx", ".py", ".md"}
-    converted = {file.parent for file in files if file.suffix == ".safetensors"}
-    files = [
-        file
-        for file in files
-        if file.suffix not in skipped and not (file.suffix == ".bin" and file.parent in converted)
-    ]
-    return {file.relative_to(folder).as_posix(): file for file in files}
-
-
-def _folder_digest(folder: Path) -> str:
-    """Of an encoder, only the files at its top count: they hold its weights and list its modules."""
-    files, is_ours = model_files_in(folder), is_model_folder(folder)
-    return digest({name: file_digest(path) for name, path in files.items() if is_ours or path.parent == folder})
 
 
 def _configs_to_check(space: Space, interior: bool = False) -> list[RunConfig]:
@@ -60,9 +38,11 @@ def _check_datasets(space: Space, of_base: Dataset, problems: Problems) -> dict[
     datasets: dict[str, Dataset] = {}
     for key, group in groups.items():
         with problems.collect():
-            datasets[key] = prepare_dataset(read_dataset(group[0]) if datasets else of_base, group)
+            whole = read_dataset(group[0].replace(ALL_ROWS)) if datasets else of_base
+            checked = prepare_dataset(sampled(whole, space.base.data.sample_rows), group)
+            datasets[key] = replace(whole, problem=checked.problem, notes=checked.notes)
             if len(thorough) > len(ends):
-                prepare_dataset(datasets[key], [config for config in thorough if data_key(config) == key])
+                prepare_dataset(checked, [config for config in thorough if data_key(config) == key])
         if not datasets:
             break  # base's own problem, which the others would only repeat
     scored_on = {(d.fingerprints["labels"], d.dev.targets.tobytes()) for d in datasets.values()}
@@ -116,12 +96,9 @@ def make_plan(request: Request, local: bool) -> Plan:
         base = base.replace({"data.sample_rows": base.data.sample_rows or size})
         for_trials = sampled(dataset, base.data.sample_rows)
         encoders = choose_encoders(replace(file, space=Space(base, file.space.dimensions)), for_trials, stored)
-        datasets = _check_datasets(encoders.space, for_trials, problems)
-        if base.data.sample_rows:
-            if len(datasets) > 1:
-                problems.add("data.sample_rows cannot go with a space that varies the data. Remove one of them.")
-            whole = encoders.space.base.replace(ALL_ROWS)
-            datasets[data_key(whole)] = prepare_dataset(dataset, [whole])
+        datasets = _check_datasets(encoders.space, dataset, problems)
+        if base.data.sample_rows and len(datasets) > 1:
+            problems.add("data.sample_rows cannot go with a space that varies the data. Remove one of them.")
         if settings.refit and (dataset.problem.memberships(dataset.dev.targets)[1] >= dataset.problem.outputs).any():
             problems.add(
                 "search.refit: dev has labels that train lacks. Add training rows with them, or remove the key."
@@ -140,13 +117,13 @@ def make_plan(request: Request, local: bool) -> Plan:
         dimensions=list(space.dimensions),
         settings=settings,
         data={part: "+".join(str(found[part]) for found in fingerprints) for part in fingerprints[0]},
-        folders={path: _folder_digest(folder) for path, folder in folders.items()},
+        folders={path: folder_digest(folder) for path, folder in folders.items()},
         encoders=encoders.names,
         edition=file.edition,
         source=request.space_name,
         rows={split: len(rows) for split in SPLIT_NAMES if (rows := getattr(dataset, split))},
         started_from=stored.started_from if stored else request.earlier,
-        **({"first_format": stored.first_format} if stored else {}),
+        defaults=stored.defaults if stored else {},
     )
     picks = file.asks_for_screen and "model.name" in space.keys
     return Plan(name, definition, datasets, folders, file.pinned, encoders.notes, encoders.downloaded_bytes, picks)

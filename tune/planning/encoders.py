@@ -40,7 +40,7 @@ def _wanted(file: SearchFile, base: RunConfig, dataset: Dataset) -> list[str]:
         return [anchor_path(_NAME, name, file.path.parent) for name in asked]
     if file.asks_for_screen and _NAME not in file.pinned:
         return candidate_encoders(dataset.train.inputs)
-    return next((d.choices for d in file.space.dimensions if d.key == _NAME and d.choices), [base.model.name])
+    return file.space.choices(_NAME) or [base.model.name]
 
 
 def _why_unusable(config: RunConfig, dataset: Dataset) -> str | None:
@@ -62,14 +62,10 @@ def choose_encoders(file: SearchFile, dataset: Dataset, stored: Definition | Non
     names, wanted, notes, downloaded = [], _wanted(file, base, dataset), [], 0
     if wanted and stored and stored.encoders:
         names, wanted = stored.encoders, []
-    # A space that is left to the screen holds base's own name until the encoders are put in.
-    dimensions = [
-        replace(d, choices=[base.flat()[_NAME] if name == AUTO else name for name in d.choices or []])
-        if d.key == _NAME
-        else d
-        for d in file.space.dimensions
-    ]
-    searched = next((d.choices or [] for d in dimensions if d.key == _NAME), [])
+    is_screened = file.asks_for_screen and _NAME not in file.pinned
+    searched = [] if is_screened else file.space.choices(_NAME)
+    if AUTO in searched:
+        raise InputError("space: model.name cannot have auto among its choices. Name the encoders, or write `screen`.")
     base = with_encoder(base, inputs, [*names, *wanted, *searched])
     for name in wanted:
         config, is_new = base.replace({_NAME: name}), not is_downloaded(name)
@@ -81,7 +77,8 @@ def choose_encoders(file: SearchFile, dataset: Dataset, stored: Definition | Non
         names.append(name)
         downloaded += is_new * 4 * task_for(config).cost(config, dataset).parameters
 
-    if file.asks_for_screen and _NAME not in file.pinned:
+    dimensions = file.space.dimensions
+    if is_screened:
         dimensions = [replace(d, choices=names) if d.key == _NAME else d for d in dimensions if names or d.key != _NAME]
         if names and base.flat()[_NAME] not in names and (reason := _why_unusable(base, dataset)):
             base = base.replace({_NAME: names[0]})

@@ -43,10 +43,10 @@ class Placement:
         capacity = sum(map(self.fit, nodes))
         return min(capacity, self.parallel or capacity)
 
-    def run_settings(self, train: Train) -> dict[str, object]:
+    def run_settings(self, train: Train, slots: int) -> dict[str, object]:
         """A trial that asked for no GPU still sees them all, so the request decides its device."""
         device = "cpu" if train.device == "auto" and not self.gpu else train.device
-        return {"train.threads": train.threads or max(1, int(self.cpu)), "train.device": device}
+        return {"train.threads": train.threads or max(1, int(self.cpu * slots)), "train.device": device}
 
     def describe(self, nodes: Sequence[Node]) -> str:
         each = f"{self.cpu:g} CPU" + (f" and {self.gpu:g} GPU" if self.gpu else "")

@@ -18,20 +18,21 @@ from cls_core.config.files import (
     run_settings,
     with_defaults,
 )
-from cls_core.config.migrations import former_defaults
 from cls_core.config.schema import CONFIG_CLASSES, DATA_PATH_KEYS, RunConfig
 from cls_core.config.yaml_text import read_yaml
 from cls_core.runtime.errors import InputError, Problems, listing, suggestion
 from cls_core.runtime.files import digest
-from tune.planning.inheriting import inherited
+from tune import delivery
 from tune.planning.request import SHIPPED_SPACES, Request
 from tune.planning.space_parsing import SCREENED, dotted_entries, parse_space
 from tune.study.definition import Definition
 from tune.study.record import Study
+from tune.study.runs import State
 from tune.study.settings import SearchSettings
 from tune.study.space import Space
 
 _SECTIONS = ("base", "space", "search")
+_GOOD_TRIALS = 4
 SEARCH_KEYS = [key for key, _ in dotted_fields(SearchSettings, "search.")]
 
 
@@ -89,6 +90,20 @@ def _as_one_run(content: Mapping[str, Any], path: Path) -> dict[str, Any]:
     return {"base": base, "search": {"refit": bool(written.get("data.fold_dev"))}}
 
 
+def _inherited(earlier: Study, space: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+    """For `--from`: base is the earlier winner, and the next best trials come first."""
+    winner = delivery.winner(earlier)
+    if winner is None or winner.state is not State.COMPLETE:
+        raise InputError(f"--from {earlier.name}: it has no complete trial yet. Finish it first.")
+    # New data has no earlier split to stay true to, and its own size decides whether trials see a sample.
+    dropped = (*DATA_PATH_KEYS, "data.fold_dev", "data.split_version", "data.sample_rows")
+    base = {key: value for key, value in winner.config.flat().items() if key not in dropped}
+    entries = dotted_entries(space, base)
+    good = [trial for trial in earlier.ranked(earlier.trials) if trial is not winner][:_GOOD_TRIALS]
+    starts = [{key: value for key, value in trial.config.flat().items() if key in entries} for trial in good]
+    return {"base": base, "space": space, "search": {**settings, "start": [*starts, *settings.get("start", [])]}}
+
+
 def _content(request: Request, stored: Definition | None, earlier: Study | None) -> tuple[dict[str, Any], str | None]:
     """The sections that hold for this search, and the edition of a shipped file."""
     path, given = request.path, request.space
@@ -109,7 +124,7 @@ def _content(request: Request, stored: Definition | None, earlier: Study | None)
         # A name in the registry is not handed down, since others may deploy whatever appears under it.
         written = _as_written(earlier.definition)
         content = content or {**written, "search": {**written["search"], "register_as": None}}
-        content = inherited(earlier, content.get("space") or {}, _section(content, "search", path))
+        content = _inherited(earlier, content.get("space") or {}, _section(content, "search", path))
     return content, edition
 
 
@@ -140,9 +155,7 @@ def read_search_file(
             problems.add(f"{name}: {key} is not a section of a search file ({listing(_SECTIONS)}).{hint}")
 
     changes = flatten(overrides)
-    search_changes = {
-        key.removeprefix("search."): changes.pop(key) for key in list(changes) if key.startswith("search.")
-    }
+    search_changes = {k.removeprefix("search."): changes.pop(k) for k in list(changes) if k.startswith("search.")}
     settings = SearchSettings()
     with problems.collect():
         # A change to a group, such as `confirm=false`, replaces the file's keys within it.
@@ -151,7 +164,7 @@ def read_search_file(
 
     base_settings = apply_overrides(anchor_paths(_section(content, "base", path), path.parent), changes, data)
     if stored:
-        base_settings = with_defaults(base_settings, former_defaults(stored.base["task"], stored.first_format))
+        base_settings = with_defaults(base_settings, stored.defaults)
     try:
         base = parse_config(base_settings, f"{source}: base")
     except InputError as error:

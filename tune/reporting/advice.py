@@ -2,11 +2,11 @@
 
 import math
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import optuna
-from optuna.distributions import FloatDistribution
-from optuna.trial import TrialState, create_trial
+from optuna.trial import TrialState
 from pydantic import ValidationError
 
 from cls_core.data.dataset import Split
@@ -15,9 +15,9 @@ from cls_core.runtime.errors import listing
 from cls_core.runtime.terminal import show
 from cls_core.scoring.metrics import direction
 from cls_core.scoring.problem import Problem
-from tune.stages.sampling import new_optuna_study, optuna_params
+from tune.stages.sampling import new_optuna_study, optuna_trial
 from tune.study.record import Study
-from tune.study.runs import Kind, Run, State
+from tune.study.runs import Run, State
 from tune.study.space import Dimension
 
 _EDGE_SHARE = 0.05
@@ -28,32 +28,38 @@ _NEGLIGIBLE_IMPORTANCE = 0.03
 _MAX_ANALYSED_TRIALS = 200
 
 
-def scored_view(study: Study) -> optuna.Study:
-    """Every trial that has a score, as a complete one: Optuna's analyses pass over pruned trials."""
+def scored_view(
+    study: Study, convert: Callable[[Dimension, Any], tuple[Dimension, Any]], first: int = 0
+) -> optuna.Study:
+    """The trials from `first` on, each that has a score as a complete one: Optuna's analyses pass over pruned trials.
+
+    `convert` gives each dimension and its value the form that they are to be seen in.
+    """
     view = new_optuna_study("maximize" if direction(study.metric) > 0 else "minimize")
-    for trial in study.trials:
-        params, score = optuna_params(study.space.dimensions, trial.point), trial.score
-        state, score = (
-            (TrialState.FAIL, None) if score is None or trial.state is State.CUT else (TrialState.COMPLETE, score)
+    for trial in study.trials[first:]:
+        values = ((d, trial.point[d.key]) for d in study.space.dimensions if d.key in trial.point)
+        pairs = [convert(dimension, value) for dimension, value in values if dimension.contains(value)]
+        outcome = (
+            {"state": TrialState.FAIL} if trial.score is None or trial.state is State.CUT else {"value": trial.score}
         )
-        values, distributions = {d.key: v for d, v in params}, {d.key: d.distribution for d, _ in params}
-        view.add_trial(create_trial(state=state, value=score, params=values, distributions=distributions))
+        view.add_trial(optuna_trial([d for d, _ in pairs], {d.key: value for d, value in pairs}, **outcome))
     return view
 
 
-def importances(study: Study, view: optuna.Study) -> dict[str, float]:
+def _on_its_scale(dimension: Dimension, value: Any) -> tuple[Dimension, Any]:
+    """fANOVA takes every range as linear, which would give the top decade of a log range nine tenths of the weight."""
+    if not dimension.log:
+        return dimension, value
+    return Dimension(dimension.key, None, math.log(dimension.low), math.log(dimension.high)), math.log(value)
+
+
+def importances(study: Study) -> dict[str, float]:
     """fANOVA's shares, for the keys that apply to every trial. Empty where there is too little variation to tell."""
     # Base may lie outside the space, and a key that one trial lacks would be left out.
-    rows = [row for row in view.get_trials(deepcopy=False)[1:] if row.value is not None]
-    if len(rows) < 4 or len({row.value for row in rows}) < 2:
+    sampled = scored_view(study, _on_its_scale, max(1, len(study.trials) - _MAX_ANALYSED_TRIALS))
+    scores = [row.value for row in sampled.get_trials(deepcopy=False) if row.value is not None]
+    if len(scores) < 4 or len(set(scores)) < 2:
         return {}
-    # fANOVA takes every range as linear, which would give the top decade of a log range nine tenths of the weight.
-    logs = {d.key: FloatDistribution(math.log(d.low), math.log(d.high)) for d in study.space.dimensions if d.log}
-    sampled = new_optuna_study(view.direction.name.lower())
-    for row in rows[-_MAX_ANALYSED_TRIALS:]:
-        params = {key: math.log(value) if key in logs else value for key, value in row.params.items()}
-        distributions = {key: logs.get(key, distribution) for key, distribution in row.distributions.items()}
-        sampled.add_trial(create_trial(value=row.value, params=params, distributions=distributions))
     evaluator = optuna.importance.FanovaImportanceEvaluator(n_trees=32, seed=0)
     shares = optuna.importance.get_param_importances(sampled, evaluator=evaluator)
     return {key: float(share) for key, share in shares.items()}
@@ -107,8 +113,8 @@ def advise(study: Study, winner: Run, importance: dict[str, float], dev_rows: in
     if minor:
         yield f"{', '.join(minor)} did not matter in these {len(scored)} trials. Fix a value, and search the rest."
 
-    complete = study.ranked(Kind.TRIAL)
-    if len(complete) == 1 and (pruned := sum(trial.state is State.PRUNED for trial in scored)):
+    complete = study.ranked(study.trials)
+    if len(complete) == 1 and (pruned := sum(trial.state is State.PRUNED for trial in study.trials)):
         yield (
             f"Only {complete[0].name} trained to the end; {pruned} fell behind early and were pruned. To give slow "
             "starters more time, add --set search.pruner=median and raise --trials."

@@ -1,6 +1,6 @@
 """Shows a search's progress: a live table on a terminal, and a line per run elsewhere."""
 
-from types import TracebackType
+from contextlib import AbstractContextManager, nullcontext
 
 from rich.live import Live
 from rich.text import Text
@@ -11,7 +11,7 @@ from cls_core.runtime.terminal import format_table
 from tune.execution.coordinator import Attempt
 from tune.reporting.tables import column_titles, point_cells, score_text, value_text
 from tune.study.record import Study
-from tune.study.runs import Kind, Run
+from tune.study.runs import Run
 
 _FINISHED_ROWS = 12
 
@@ -25,13 +25,8 @@ class LiveTable:
         self._live = Live(console=self.console, transient=True, auto_refresh=False, redirect_stdout=False)
         self._running: dict[str, Attempt] = {}
 
-    def __enter__(self) -> "LiveTable":
-        if self.console.is_terminal:
-            self._live.start()
-        return self
-
-    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
-        self._live.stop()
+    def shown(self) -> AbstractContextManager[object]:
+        return self._live if self.console.is_terminal else nullcontext()
 
     def on_progress(self, attempt: Attempt) -> None:
         self._running[attempt.run.name] = attempt
@@ -39,18 +34,11 @@ class LiveTable:
 
     def on_finish(self, run: Run) -> None:
         self._running.pop(run.name, None)
-        assert run.outcome is not None
-        if run.outcome.reason or not self.console.is_terminal:
+        if run.reason or not self.console.is_terminal:
             base = run.base.flat()
-            shown = {k: v for k, v in run.point.items() if run.kind is Kind.TRIAL and v != base[k]}
+            shown = {k: v for k, v in run.point.items() if run.number is not None and v != base[k]}
             values = " ".join(f"{key.partition('.')[2]}={value_text(key, value)}" for key, value in shown.items())
-            parts = [
-                f"{run.name}: {run.state}",
-                score_text(run.score),
-                f"{run.seconds:.0f} s",
-                values,
-                run.outcome.reason,
-            ]
+            parts = [f"{run.name}: {run.state}", score_text(run.score), f"{run.seconds:.0f} s", values, run.reason]
             self.on_note("  ".join(filter(None, parts)))
         self._draw()
 
@@ -65,7 +53,7 @@ class LiveTable:
         rows = [[t.name, t.state, score_text(t.score), *point_cells(t, keys)] for t in best]
         for attempt in self._running.values():
             run, history = attempt.run, attempt.history
-            score = run.goal.best(history).metrics[run.goal.metric] if history and history[-1].metrics else None
+            score = run.goal.best(history).metrics.get(run.goal.metric) if history else None
             state = f"running {history[-1].progress if history else 0:.0%}"
             rows.append([run.name, state, score_text(score), *point_cells(run, keys)])
         table = format_table(["", "state", self.study.metric, *column_titles(keys)], rows)

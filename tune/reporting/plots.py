@@ -2,27 +2,28 @@
 
 import html
 import warnings
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import optuna
 import plotly.graph_objects as go
-from optuna.distributions import CategoricalDistribution
-from optuna.trial import create_trial
+from optuna.visualization import plot_parallel_coordinate, plot_slice
 
+from cls_core.data.dataset import Split
 from cls_core.runtime.terminal import show
 from cls_core.scoring.metrics import direction
+from cls_core.scoring.problem import Problem, ScoredRows
+from tune.reporting.advice import scored_view
 from tune.reporting.tables import latency_front
-from tune.stages.sampling import new_optuna_study
 from tune.study.record import Study
 from tune.study.runs import Run, State
+from tune.study.space import Dimension
 
 _MAX_CURVES = 100
 _CURVE_POINTS, _RELIABILITY_BINS = 300, 10
 _SLICES_IN_A_ROW = 4
 _MAX_MATRIX_CLASSES = 120
-_COLOURS = {"complete": "#3b6fb6", "pruned": "#9aa3ad", "cut": "#9aa3ad", "winner": "#d1495b", "base": "#2a9d8f"}
+_BLUE, _GREY, _RED = "#3b6fb6", "#9aa3ad", "#d1495b"
+_COLOURS = {"complete": _BLUE, "pruned": _GREY, "cut": _GREY, "winner": _RED, "base": "#2a9d8f"}
 
 
 def _plain(value: Any) -> str:
@@ -30,24 +31,13 @@ def _plain(value: Any) -> str:
 
 
 def best_over_time(study: Study) -> go.Figure:
-    ended = [(t.outcome.study_seconds, t) for t in study.finished() if t.outcome and t.score is not None]
-    ended.sort(key=lambda pair: pair[0])
     figure = go.Figure(layout={"xaxis_title": "seconds", "yaxis_title": f"dev {study.metric}"})
-    for state in ("complete", "pruned"):
-        ours = [(seconds, trial) for seconds, trial in ended if trial.state == state]
-        x, trials = [seconds for seconds, _ in ours], [trial for _, trial in ours]
-        names = [trial.name for trial in trials]
-        figure.add_scatter(
-            x=x, y=[t.score for t in trials], text=names, name=state, mode="markers", marker_color=_COLOURS[state]
-        )
-        if state == "complete":
-            best = (np.maximum if direction(study.metric) > 0 else np.minimum).accumulate(
-                np.array([t.score for t in trials])
-            )
-            figure.add_scatter(
-                x=x, y=best, name="best so far", mode="lines", line={"shape": "hv", "color": _COLOURS["winner"]}
-            )
-    return figure
+    for state in ("pruned", "complete"):
+        ended = [(t.outcome.study_seconds, t.score, t.name) for t in study.trials if t.outcome and t.state == state]
+        x, y, names = ([trial[part] for trial in sorted(ended)] for part in range(3))
+        figure.add_scatter(x=x, y=y, text=names, name=state, mode="markers", marker_color=_COLOURS[state])
+    best = (np.maximum if direction(study.metric) > 0 else np.minimum).accumulate(np.array(y, float)).tolist()
+    return figure.add_scatter(x=x, y=best, name="best so far", mode="lines", line_shape="hv", line_color=_RED)
 
 
 def learning_curves(study: Study, winner: Run) -> go.Figure:
@@ -66,11 +56,7 @@ def learning_curves(study: Study, winner: Run) -> go.Figure:
             showlegend=kind not in in_legend,
             hovertext=trial.name,
             mode="lines+markers",
-            line={
-                "color": _COLOURS[kind],
-                "dash": "dot" if pruned else "solid",
-                "width": 3 if kind == "winner" else 1.5,
-            },
+            line={"color": _COLOURS[kind], "dash": "dot" if pruned else "solid", "width": 1.5 + (trial is winner)},
             marker={"symbol": "x" if pruned else "circle", "size": [0] * (len(history) - 1) + [8]},
         )
         in_legend.add(kind)
@@ -78,50 +64,35 @@ def learning_curves(study: Study, winner: Run) -> go.Figure:
 
 
 def importance_bars(importance: dict[str, float]) -> go.Figure:
-    bars = go.Bar(
-        x=list(importance.values())[::-1], y=list(importance)[::-1], orientation="h", marker_color=_COLOURS["complete"]
-    )
+    bars = go.Bar(x=list(importance.values())[::-1], y=list(importance)[::-1], orientation="h", marker_color=_BLUE)
     return go.Figure(bars, {"xaxis_title": "share of importance"})
 
 
-def _are_numbers(choices: Sequence[Any]) -> bool:
-    return all(type(choice) in (int, float) for choice in choices)
+def _escaped(dimension: Dimension, value: Any) -> tuple[Dimension, Any]:
+    """Numbers stay numbers, which keeps their axes in order."""
+    if all(type(choice) in (int, float) for choice in dimension.choices or []):
+        return dimension, value
+    return Dimension(dimension.key, list(map(_plain, dimension.choices or []))), _plain(value)
 
 
-def _escaped(view: optuna.Study) -> optuna.Study:
-    safe = new_optuna_study(view.direction.name.lower())
-    for row in view.get_trials(deepcopy=False):
-        params, distributions = dict(row.params), dict(row.distributions)
-        for key, distribution in row.distributions.items():
-            # Numbers stay numbers, which keeps their axes in order.
-            if isinstance(distribution, CategoricalDistribution) and not _are_numbers(distribution.choices):
-                distributions[key] = CategoricalDistribution([_plain(choice) for choice in distribution.choices])
-                params[key] = _plain(params[key])
-        safe.add_trial(create_trial(state=row.state, value=row.value, params=params, distributions=distributions))
-    return safe
-
-
-def parameter_plots(study: Study, view: optuna.Study) -> dict[str, list[go.Figure]]:
-    safe = _escaped(view)
-    seen = {key for row in safe.get_trials(deepcopy=False) if row.value is not None for key in row.params}
-    keys = [key for key in study.space.keys if key in seen]
-    # A line needs a value on every axis, so keys that apply only sometimes stay out of the second plot.
+def parameter_plots(study: Study) -> dict[str, list[go.Figure]]:
+    safe = scored_view(study, _escaped)
     scored = [row for row in safe.get_trials(deepcopy=False) if row.value is not None]
+    keys = [key for key in study.space.keys if any(key in row.params for row in scored)]
+    # A line needs a value on every axis, so keys that apply only sometimes stay out of the second plot.
     always = [key for key in keys if all(key in row.params for row in scored[1:] or scored)]
     plots = {}
     with warnings.catch_warnings(action="ignore"):
         if keys:
             rows = [keys[start : start + _SLICES_IN_A_ROW] for start in range(0, len(keys), _SLICES_IN_A_ROW)]
-            slices = [optuna.visualization.plot_slice(safe, row, target_name=study.metric) for row in rows]
+            slices = [plot_slice(safe, row, target_name=study.metric) for row in rows]
             # Each panel would scale its colours to its own trials, though a row has one colour bar.
             colours = {"cmin": 0, "cmax": len(study.trials) - 1}
             plots["Score by value"] = [
                 figure.update_traces(marker=colours).update_layout(width=None, height=320) for figure in slices
             ]
         if always:
-            plots["Parallel coordinates"] = [
-                optuna.visualization.plot_parallel_coordinate(safe, always, target_name=study.metric)
-            ]
+            plots["Parallel coordinates"] = [plot_parallel_coordinate(safe, always, target_name=study.metric)]
     return plots
 
 
@@ -137,11 +108,9 @@ def front_plot(study: Study) -> go.Figure:
 def precision_curve(certainty: np.ndarray, is_right: np.ndarray) -> go.Figure:
     """Accepting the surest rows first."""
     counts = np.arange(1, len(is_right) + 1)
-    precision, step = (
-        is_right[np.argsort(-certainty, kind="stable")].cumsum() / counts,
-        -(-len(counts) // _CURVE_POINTS),
-    )
-    line = go.Scatter(x=counts[::-step] / len(counts), y=precision[::-step], line_color=_COLOURS["complete"])
+    precision = is_right[np.argsort(-certainty, kind="stable")].cumsum() / counts
+    step = -(-len(counts) // _CURVE_POINTS)
+    line = go.Scatter(x=counts[::-step] / len(counts), y=precision[::-step], line_color=_BLUE)
     return go.Figure(line, {"xaxis_title": "share of the rows accepted", "yaxis_title": "precision"})
 
 
@@ -149,16 +118,17 @@ def reliability(certainty: np.ndarray, is_right: np.ndarray) -> go.Figure:
     """Bins of equally many rows. A calibrated model lies on the diagonal."""
     bins = np.array_split(np.argsort(certainty), min(_RELIABILITY_BINS, len(certainty)))
     figure = go.Figure(layout={"xaxis_title": "predicted chance of being right", "yaxis_title": "share right"})
-    figure.add_scatter(
-        x=[0, 1], y=[0, 1], mode="lines", name="calibrated", line={"dash": "dot", "color": _COLOURS["pruned"]}
-    )
+    figure.add_scatter(x=[0, 1], y=[0, 1], mode="lines", name="calibrated", line={"dash": "dot", "color": _GREY})
     x, y = ([float(values[rows].mean()) for rows in bins] for values in (certainty, is_right))
-    return figure.add_scatter(x=x, y=y, mode="lines+markers", name="model", line_color=_COLOURS["complete"])
+    return figure.add_scatter(x=x, y=y, mode="lines+markers", name="model", line_color=_BLUE)
 
 
-def confusion_matrix(cells: Sequence[dict[str, Any]], per_class: Sequence[dict[str, Any]]) -> go.Figure:
-    """With very many classes, those with the lowest F1."""
-    worst = sorted((row for row in per_class), key=lambda row: (not row["support"], row["f1"]))[:_MAX_MATRIX_CLASSES]
+def confusion_matrix(rows: Split, outcomes: ScoredRows, problem: Problem) -> go.Figure | None:
+    """With very many classes, those with the lowest F1. None where a row has no single class."""
+    if not (cells := problem.confusions(outcomes.predicted, rows.targets)):
+        return None
+    per_class = problem.per_class(outcomes.predicted, rows.targets)
+    worst = sorted(per_class, key=lambda row: (not row["support"], row["f1"]))[:_MAX_MATRIX_CLASSES]
     names = [row["label"] for row in per_class if row in worst]
     position = {name: index for index, name in enumerate(names)}
     counts = np.zeros((len(names), len(names)), dtype=int)

@@ -1,12 +1,12 @@
 """Builds report.html: one file that needs no network."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import jinja2
 import numpy as np
-import optuna
 import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
@@ -21,17 +21,7 @@ from tune.study.runs import Conclusion
 _MISTAKES_SHOWN = 20
 _TEXT_CHARACTERS = 400
 _LEADERBOARD_ROWS = 100
-
-
-@dataclass(frozen=True)
-class ReportRows:
-    """What the report shows row by row. Each may be missing."""
-
-    # The winner's, from before any refit.
-    dev: ScoredRows | None
-    test: ScoredRows | None
-    # The screen's rows, each as predicted from the others.
-    left_out: tuple[Split, ScoredRows] | None
+Scored = tuple[Split, ScoredRows]
 
 
 def _mistakes(rows: Split, outcomes: ScoredRows, problem: Problem) -> tables.Grid:
@@ -50,8 +40,8 @@ def _mistakes(rows: Split, outcomes: ScoredRows, problem: Problem) -> tables.Gri
     return ["input", "label", "predicted", "loss", "line"], found
 
 
-def _class_table(rows: Split | None, outcomes: ScoredRows | None, problem: Problem) -> tables.Grid | None:
-    found = problem.per_class(outcomes.predicted, rows.targets) if rows and outcomes else []
+def _class_table(rows: Split, outcomes: ScoredRows, problem: Problem) -> tables.Grid | None:
+    found = problem.per_class(outcomes.predicted, rows.targets)
     return (list(found[0]), [list(row.values()) for row in found]) if found else None
 
 
@@ -66,35 +56,34 @@ def _cell(value: Any) -> str:
     return value if isinstance(value, str) else show(value)
 
 
-def render_report(
-    study: Study,
-    conclusion: Conclusion,
-    view: optuna.Study,
-    importance: dict[str, float],
-    dataset: Dataset,
-    shown: ReportRows,
-) -> str:
-    winner, problem, on_dev = study.runs[conclusion.choice.winner], dataset.problem, shown.dev
-    per_class = problem.per_class(on_dev.predicted, dataset.dev.targets) if on_dev else []
-    confusions = problem.confusions(on_dev.predicted, dataset.dev.targets) if on_dev else []
+def render_reports(
+    study: Study, conclusion: Conclusion, importance: dict[str, float], dataset: Dataset, shown: Mapping[str, Scored]
+) -> tuple[str, str]:
+    """The report, and the same without any text of the data.
+
+    `shown` may hold the winner's `dev` rows from before any refit, the `test` rows, and the screen's as `left_out`.
+    """
+    winner, problem = study.runs[conclusion.winner], dataset.problem
     figures = {"Best score over time": [plots.best_over_time(study)]}
     if study.settings.latency:
         figures["Score against latency"] = [plots.front_plot(study)]
     if importance:
         figures["Parameter importance"] = [plots.importance_bars(importance)]
-    figures.update(plots.parameter_plots(study, view))
+    figures.update(plots.parameter_plots(study))
     figures["Learning curves"] = [plots.learning_curves(study, winner)]
-    name, rows, outcomes = ("test", dataset.test, shown.test) if shown.test else ("dev", dataset.dev, on_dev)
+    name = "test" if "test" in shown else "dev"
+    rows, outcomes = shown.get(name, (None, None))
     if rows and outcomes and outcomes.certainty is not None:
         is_right = ~problem.mistakes(outcomes.predicted, rows.targets)
         figures[f"Precision against coverage, on {name}"] = [plots.precision_curve(outcomes.certainty, is_right)]
         figures[f"Reliability, on {name}"] = [plots.reliability(outcomes.certainty, is_right)]
+    confusion = plots.confusion_matrix(*shown["dev"], problem) if "dev" in shown else None
 
     environment = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
     environment.filters["cell"] = _cell
-    return environment.get_template("report.html.jinja").render(
+    render = partial(
+        environment.get_template("report.html.jinja").render,
         name=study.name,
-        metric=study.metric,
         data=dataset.summary(),
         verdict=verdict(study, conclusion),
         test=conclusion.test and format_metrics(conclusion.test),
@@ -105,10 +94,8 @@ def render_report(
         leaderboard=tables.leaderboard(study, _LEADERBOARD_ROWS, winner, is_final=True),
         front=study.settings.latency and tables.front_table(study),
         figures={title: list(map(_embed, group)) for title, group in figures.items()},
-        per_class=_class_table(dataset.dev, on_dev, problem),
-        test_per_class=_class_table(dataset.test, shown.test, problem),
-        confusion=confusions and _embed(plots.confusion_matrix(confusions, per_class)),
-        mistakes=on_dev and _mistakes(dataset.dev, on_dev, problem),
-        doubts=shown.left_out and _mistakes(*shown.left_out, problem),
+        per_class={name: _class_table(*scored, problem) for name, scored in shown.items()},
+        confusion=confusion and _embed(confusion),
         plotly=get_plotlyjs(),
     )
+    return render(mistakes={name: _mistakes(*scored, problem) for name, scored in shown.items()}), render()

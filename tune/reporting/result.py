@@ -1,64 +1,36 @@
 """What `search` returns."""
 
-from __future__ import annotations
-
-from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-from cls_core.config.schema import RunConfig
 from cls_core.runtime.display import Tabular
 from tune.reporting.summary import summary
 from tune.reporting.tables import csv_table
 from tune.reporting.verdict import verdict
-from tune.study.files import Weights
 from tune.study.record import Study
-from tune.study.runs import Conclusion, Run
+from tune.study.runs import Conclusion
 
 _LEADERBOARD_ROWS = 20
 
 
-@dataclass(frozen=True)
 class SearchResult(Tabular):
     """A finished study. Its frame has a row for each trial, as `tune.results --csv` writes them."""
 
-    name: str
-    trials: list[Run] = field(repr=False)
-    # A trial, or the frozen model.
-    winner: Run = field(repr=False)
-    verdict: str
-    # The test metrics of the delivered model and of base, if there is labelled test data.
-    test: dict[str, float] | None
-    base_test: dict[str, float] | None
-    model_dir: Path
-    # What trains the delivered model again.
-    best_config: RunConfig = field(repr=False)
-    # The winner as an MLflow model, if it could be logged.
-    model_uri: str | None
-    # Opens the trials in MLflow's pages, best first.
-    table_url: str | None = field(repr=False)
-    summary: str = field(repr=False)
-    _rows: tuple[list[str], list[dict[str, Any]]] = field(repr=False)
+    def __init__(self, study: Study, conclusion: Conclusion, model_uri: str | None, table_url: str | None) -> None:
+        self.name, self.trials, self.winner = study.name, study.trials, study.runs[conclusion.winner]
+        self.verdict, self.summary = verdict(study, conclusion), summary(study, _LEADERBOARD_ROWS)
+        # The test metrics of the delivered model and of base, if there is labelled test data.
+        self.test, self.base_test = conclusion.test, conclusion.base_test
+        # The delivered model, and the config that trains it again.
+        self.model_dir, self.best_config = study.folder / "model", study.runs[conclusion.delivered].config
+        # The same model in MLflow, and the link that opens the trials there, where MLflow could be reached.
+        self.model_uri, self.table_url = model_uri, table_url
+        self._columns, self._rows = csv_table(study)
 
-    @classmethod
-    def of(cls, study: Study, conclusion: Conclusion, model_uri: str | None, table_url: str | None) -> SearchResult:
-        return cls(
-            study.name,
-            study.trials,
-            study.runs[conclusion.choice.winner],
-            verdict(study, conclusion),
-            conclusion.test,
-            conclusion.base_test,
-            Weights(study).offered,
-            study.runs[conclusion.delivered].config,
-            model_uri,
-            table_url,
-            summary(study, _LEADERBOARD_ROWS),
-            csv_table(study),
-        )
+    def __repr__(self) -> str:
+        return f"<SearchResult {self.name}: {self._caption()}>"
 
     def _table(self) -> dict[str, Any]:
-        return {"columns": self._rows[0], "data": self._rows[1]}
+        return {"columns": self._columns, "data": self._rows}
 
     def _caption(self) -> str:
         return f"{self.verdict} The model is in {self.model_dir}."

@@ -7,10 +7,11 @@ from pathlib import Path
 
 from cls_core.runtime.errors import InputError, printable
 from cls_core.runtime.terminal import format_metrics, format_table
+from tune import delivery
 from tune.reporting.tables import encoder_table, front_table, leaderboard, rounds_table, score_text
 from tune.reporting.verdict import verdict, verdict_word
 from tune.study.record import REPORT, STUDIES, Study
-from tune.study.runs import Conclusion, Kind, State
+from tune.study.runs import Conclusion, State
 
 
 def _ending(study: Study, conclusion: Conclusion) -> list[str]:
@@ -32,23 +33,20 @@ def _ending(study: Study, conclusion: Conclusion) -> list[str]:
 def summary(study: Study, most: int | None = None) -> str:
     conclusion, states = study.conclusion(), Counter(trial.state for trial in study.finished())
     counts = ", ".join(f"{states[state]} {state}" for state in State if state in states)
-    titles, rows = leaderboard(study, most, study.winner(), conclusion is not None)
+    titles, rows = leaderboard(study, most, delivery.winner(study), conclusion is not None)
     table = f"\n{format_table(titles, rows)}" if rows else ""
     sections = [f"Study {study.name}: {counts or 'no trial has finished'}{table}"]
-    if failed := [
-        run for run in study.runs.values() if run.state is State.FAILED and study.traceback_path(run).exists()
-    ]:
-        sections[0] += (
-            f"\nThe tracebacks of {len(failed)} failed run(s) are in {study.traceback_path(failed[0]).parent}."
-        )
-    if study.of_kind(Kind.SCREEN):
+    failures = (study.traceback_path(run) for run in study.runs.values() if run.state is State.FAILED)
+    if tracebacks := [path for path in failures if path.exists()]:
+        sections[0] += f"\nThe tracebacks of {len(tracebacks)} failed run(s) are in {tracebacks[0].parent}."
+    if study.screens:
         sections.append(f"Encoders, frozen and scored by leave-one-out:\n{format_table(*encoder_table(study))}")
     if study.settings.latency:
         sections.append(f"Front of score against latency:\n{format_table(*front_table(study))}")
     if conclusion:
         sections += _ending(study, conclusion)
     else:
-        offered = f" The best model so far is in {STUDIES / study.name / 'model'}." if study.winner() else ""
+        offered = f" The best model so far is in {STUDIES / study.name / 'model'}." if delivery.winner(study) else ""
         sections.append(f"The study is not finished; its search command continues it.{offered}")
     return printable("\n\n".join(sections))
 
@@ -64,7 +62,7 @@ def _overview_row(name: str) -> list[str]:
         study = Study(name)
     except InputError:
         return [name, "cannot be read", "", "", "", "", ""]
-    winner, conclusion = study.winner(), study.conclusion()
+    winner, conclusion = delivery.winner(study), study.conclusion()
     test = conclusion.test.get(study.metric) if conclusion and conclusion.test else None
     state = verdict_word(study, conclusion) if conclusion else "unfinished"
     scores = map(score_text, (winner.score if winner else None, test))

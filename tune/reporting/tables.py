@@ -6,7 +6,7 @@ from typing import Any
 
 from cls_core.runtime.terminal import show
 from tune.study.record import Study
-from tune.study.runs import Choice, Kind, Run, State, short_name
+from tune.study.runs import Choice, Run, State, short_name
 
 Grid = tuple[list[str], list[list[Any]]]
 _STATE_ORDER = (State.COMPLETE, State.PRUNED, State.CUT, State.RUNNING, State.FAILED)
@@ -39,7 +39,7 @@ def varied_keys(study: Study) -> list[str]:
 
 
 def leaderboard(study: Study, most: int | None, winner: Run | None, is_final: bool) -> Grid:
-    keys, runs = varied_keys(study), study.of_kind(Kind.TRIAL, Kind.FROZEN)
+    keys, runs = varied_keys(study), study.candidates
     runs = sorted(sorted(runs, key=lambda run: run.merit, reverse=True), key=lambda run: _STATE_ORDER.index(run.state))
     runs = [run for rank, run in enumerate(runs) if most is None or rank < most or run.is_base or run is winner]
     timed, smooth = study.settings.latency is not None, study.space.base.train.ranks_by_smooth
@@ -48,16 +48,12 @@ def leaderboard(study: Study, most: int | None, winner: Run | None, is_final: bo
         notes = [
             ("winner" if is_final else "best so far") if run is winner else "",
             "base" if run.is_base else "",
-            "over the latency limit" if run.state is State.COMPLETE and not study.may_win(run) else "",
-            run.outcome.reason if run.outcome else "",
+            "over the latency limit" if run.state is State.COMPLETE and not study.is_eligible(run) else "",
+            run.reason,
         ]
         scores = [score_text(run.score), *[score_text(run.smooth)] * smooth]
-        facts: list[Any] = [
-            run.kind if run.number is None else run.number,
-            run.state if run.outcome else "unfinished",
-            *scores,
-        ]
-        facts += [*[run.latency_ms] * timed, f"{run.seconds:.0f}"]
+        facts: list[Any] = [run.kind if run.number is None else run.number, run.state if run.outcome else "unfinished"]
+        facts += [*scores, *[run.latency_ms] * timed, f"{run.seconds:.0f}"]
         rows.append([*facts, *point_cells(run, keys), ", ".join(filter(None, notes))])
     titles = ["trial", "state", study.metric, *["smooth"] * smooth, *["latency_ms"] * timed, "seconds"]
     return [*titles, *column_titles(keys), ""], rows
@@ -66,9 +62,9 @@ def leaderboard(study: Study, most: int | None, winner: Run | None, is_final: bo
 def encoder_table(study: Study) -> Grid:
     """What each encoder gives, frozen and tuned, and what a text costs with it."""
     rows = []
-    for screen in sorted(study.of_kind(Kind.SCREEN), key=lambda run: run.merit, reverse=True):
+    for screen in sorted(study.screens, key=lambda run: run.merit, reverse=True):
         name = screen.point["model.name"]
-        tuned = next((trial for trial in study.ranked(Kind.TRIAL) if trial.config.flat()["model.name"] == name), None)
+        tuned = next((trial for trial in study.ranked(study.trials) if trial.encoder == name), None)
         if screen.outcome and screen.outcome.variants:
             best = screen.outcome.variants[0]
             settings = " ".join(f"{key.rpartition('.')[2]}={show(value)}" for key, value in best.settings.items())
@@ -120,7 +116,7 @@ def csv_table(study: Study) -> tuple[list[str], list[dict[str, Any]]]:
             "latency_ms": trial.latency_ms,
             "seconds": round(trial.seconds, 2),
             **trial.point,
-            "reason": trial.outcome.reason if trial.outcome else "",
+            "reason": trial.reason,
         }
         for trial in study.trials
     ]

@@ -2,26 +2,31 @@
 
 from tune.reporting.tables import score_text
 from tune.study.record import Study
-from tune.study.runs import Conclusion, Evidence, Kind, Run, State
+from tune.study.runs import Conclusion, Evidence, Run, State
 
 
 def verdict_word(study: Study, conclusion: Conclusion) -> str:
-    gain, winner = conclusion.gain, study.runs[conclusion.choice.winner]
+    winner = study.runs[conclusion.winner]
     if winner.is_base and winner.state is State.COMPLETE:
-        return "base"
-    if gain is None or gain.interval is None:
-        return "unconfirmed"
-    low, high = gain.interval
-    return "gain" if low > 0 and gain.is_robust else "loss" if high < 0 else "tie"
+        return "base" if conclusion.choice.winner == winner.name else "unconfirmed"
+    return conclusion.gain.verdict if conclusion.gain else "unconfirmed"
 
 
 def _title(run: Run) -> str:
-    return run.name.capitalize() if run.kind is Kind.TRIAL else f"The frozen {run.name.partition(' ')[2]}"
+    return f"The frozen {run.name.partition(' ')[2]}" if run.number is None else run.name.capitalize()
 
 
 def verdict(study: Study, conclusion: Conclusion) -> str:
-    winner, base, gain = study.runs[conclusion.choice.winner], study.base, conclusion.gain
-    word, rows = verdict_word(study, conclusion), "leave-one-out" if winner.kind is Kind.SCREEN else "dev"
+    winner, chosen = study.runs[conclusion.winner], study.runs[conclusion.choice.winner]
+    if winner is chosen:
+        return _comparison(study, conclusion)
+    lost = f"{_title(chosen)} was chosen, but has no finished model."
+    return f"{lost} Base is delivered in its place." if winner.is_base else f"{lost} {_comparison(study, conclusion)}"
+
+
+def _comparison(study: Study, conclusion: Conclusion) -> str:
+    winner, base, gain = study.runs[conclusion.winner], study.base, conclusion.gain
+    word, rows = verdict_word(study, conclusion), "leave-one-out" if winner.is_screen else "dev"
     scored = f"{rows} {study.metric} {score_text(winner.score)}"
     if word == "base":
         if len(study.runs) == 1:
@@ -30,18 +35,20 @@ def verdict(study: Study, conclusion: Conclusion) -> str:
     if winner.state is State.CUT:
         return f"{_title(winner)} has {scored} where the time budget cut it short. Nothing was compared."
     if gain is None or base is None:
-        cause = "failed" if base and base.state is State.FAILED else "was not finished in time"
+        cause = "failed" if base and base.state is State.FAILED else "has no finished run on the same rows"
         return f"{_title(winner)} wins with {scored}. Base {cause}, so the gain is unknown."
-    against = "" if winner.kind is Kind.SCREEN else f", against {score_text(base.score)} for base (trial 0)"
+    against = "" if winner.is_screen else f", against {score_text(base.score)} for base (trial 0)"
     headline = f"{_title(winner)} wins with {scored}{against}."
     if gain.interval is None:
         return f"{headline} The gain of {gain.value:+.4f} is unconfirmed, and partly luck."
     meaning = {"gain": "a real gain", "tie": "a tie, since that is within noise", "loss": "a loss"}[word]
     if not gain.is_robust:
         meaning = f"a tie, since that rests on one row, without which it is {gain.without_one_row:+.4f}"
-    if word == "loss" and not study.may_win(base):
+    if word == "loss" and not study.is_eligible(base):
         meaning += ", the price of the latency limit"
     rounds = min(len(conclusion.choice.rounds.get(run.name, ())) for run in (winner, base))
-    where = {Evidence.TEST: "test", Evidence.FOLDS: f"{rounds + 1} folds"}.get(gain.evidence, f"{rounds} fresh seeds")
+    where = {Evidence.TEST: "test", Evidence.FOLDS: f"{rounds + 1} folds"}.get(
+        conclusion.evidence, f"{rounds} fresh seeds"
+    )
     low, high = gain.interval
     return f"{headline} On {where} it gains {gain.value:+.4f} (95% interval {low:+.4f} to {high:+.4f}): {meaning}."

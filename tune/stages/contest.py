@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cls_core.scoring.problem import ScoredRows
-from cls_core.scoring.uncertainty import Difference, Scorer, smooth_scorer
-from tune.study.runs import Evidence, Gain
+from cls_core.scoring.uncertainty import Difference, Gain, Scorer, smooth_scorer
 
 # From this many rows on, the metric itself is precise enough to choose by.
 _ROWS_FOR_THE_METRIC = 1000
@@ -48,6 +47,8 @@ class Contest:
     needs_verdict: bool
     # Whether the smooth score may stand in for the metric, as it may not for a user's own.
     may_smooth: bool = True
+    # The groups of each round's rows. Left out, every row stands alone.
+    groups: Sequence[np.ndarray] = ()
 
     def _rounds(self, names: Sequence[str], done: int) -> list[int]:
         """A trial's own seed was picked for being lucky, so it counts only until there are fresh ones."""
@@ -59,17 +60,19 @@ class Contest:
         return [ScoredRows.joined(found)] if self.has_folds else found
 
     def _difference(self, ours: str, theirs: str, rounds: Sequence[int], scorer: Scorer | None = None) -> Difference:
-        targets = np.concatenate([self.targets[index] for index in (rounds if self.has_folds else rounds[:1])])
-        scorer = scorer or (smooth_scorer if self.may_smooth and len(targets) < _ROWS_FOR_THE_METRIC else self.scorer)
-        return Difference(self._runs(ours, rounds), self._runs(theirs, rounds), targets, scorer)
+        parts = rounds if self.has_folds else rounds[:1]
+        targets = np.concatenate([self.targets[index] for index in parts])
+        groups = np.concatenate([self.groups[index] for index in parts]) if self.groups else np.arange(len(targets))
+        is_small = self.may_smooth and len(np.unique(groups)) < _ROWS_FOR_THE_METRIC
+        scorer = scorer or (smooth_scorer if is_small else self.scorer)
+        return Difference(self._runs(ours, rounds), self._runs(theirs, rounds), targets, scorer, groups)
 
     def gain(self, winner: str, done: int) -> Gain | None:
         """Over base, in the metric. None with too few runs for an interval."""
         rounds = self._rounds([winner, self.base], done) if self.base else []
         if not self.base or len([index for index in rounds if index]) < (1 if self.has_folds else 2):
             return None
-        evidence = Evidence.FOLDS if self.has_folds else Evidence.SEEDS
-        return Gain.of(self._difference(winner, self.base, rounds, self.scorer), evidence, self.contenders)
+        return self._difference(winner, self.base, rounds, self.scorer).judged(self.contenders)
 
     def _judge(self, alive: list[str], done: int) -> tuple[str, list[str]]:
         """The leader, and those that could still take its place."""
@@ -94,7 +97,7 @@ class Contest:
             wanted = alive if len(alive) > 1 else []
             if self.needs_verdict and self.base and (wanted or leader != self.base):
                 gain = self.gain(leader, done)
-                is_settled = not wanted and gain and gain.interval and gain.interval[0] > 0 and gain.is_robust
+                is_settled = not wanted and gain and gain.verdict == "gain"
                 wanted = [] if is_settled else list(dict.fromkeys([self.base, *alive]))
             if not wanted or done + 1 == len(self.targets):
                 return Standing(leader, done, [])

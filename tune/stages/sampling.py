@@ -8,7 +8,7 @@ from typing import Any
 
 import optuna
 from optuna.samplers import BaseSampler, RandomSampler, TPESampler
-from optuna.trial import TrialState
+from optuna.trial import FrozenTrial, TrialState, create_trial
 
 from cls_core.config.schema import RunConfig
 from cls_core.runtime.files import digest
@@ -25,122 +25,85 @@ _RANDOM_DRAWS = 200
 Narrowing = Mapping[str, list[Any]]
 
 
-def startup_trials(study: Study) -> int:
-    return study.settings.startup_trials or min(max(study.settings.most_trials // 3, 4), 10)
-
-
-def new_optuna_study(*directions: Any) -> optuna.Study:
+def new_optuna_study(*directions: Any, sampler: BaseSampler | None = None) -> optuna.Study:
     """In memory, and without Optuna's announcement of it."""
     with attribute(optuna.logging.get_logger("optuna.storages._in_memory"), "disabled", True):
-        return optuna.create_study(directions=directions)
+        return optuna.create_study(directions=directions, sampler=sampler)
 
 
-def optuna_params(dimensions: Iterable[Dimension], point: Point) -> list[tuple[Dimension, Any]]:
+def optuna_trial(dimensions: Iterable[Dimension], point: Point, **outcome: Any) -> FrozenTrial:
     """Base and start points may lie outside the space. Optuna is told only the values that lie inside."""
-    return [(d, d.to_optuna(point[d.key])) for d in dimensions if d.key in point and d.contains(point[d.key])]
+    inside = [d for d in dimensions if d.key in point and d.contains(point[d.key])]
+    params = {d.key: d.to_optuna(point[d.key]) for d in inside}
+    return create_trial(params=params, distributions={d.key: d.distribution for d in inside}, **outcome)
 
 
-class _Mirror:
-    """The trials as an Optuna study. It is made from the record, so a restart or a wider range needs no repair."""
-
-    def __init__(self, study: Study) -> None:
-        self.study = study
-        self.optuna = new_optuna_study("maximize", *(["minimize"] if study.settings.seeks_front else []))
-        self._told: set[int] = set()
-        self._rows: list[optuna.Trial] = []
-        self._filled = 0
-
-    def _tell(self, row: optuna.Trial, trial: Run) -> None:
-        assert trial.outcome is not None
-        if trial.outcome.values_at_fault:
-            # TPE ignores failed rows, but avoids those that break a constraint.
-            row.set_constraint("trainable", 1.0)
-            self.optuna.tell(row, state=TrialState.PRUNED)
-        elif trial.best is None or trial.state is State.CUT:
-            self.optuna.tell(row, state=TrialState.FAIL)
-        elif self.study.settings.seeks_front:
-            self.optuna.tell(row, [trial.merit[0], trial.latency_ms or 0])
-        elif trial.state is State.PRUNED:
-            # TPE ranks a pruned trial by how far it got, and then by its score there.
-            row.report(trial.merit[0], max(curve_of(trial)))
-            self.optuna.tell(row, state=TrialState.PRUNED)
-        else:
-            self.optuna.tell(row, trial.merit[0])
-
-    def open_row(self) -> optuna.trial.FrozenTrial:
-        """Bring the mirror up to date, and return the row of the trial that is to be drawn."""
-        trials, storage = self.study.trials, self.optuna._storage
-        self._rows += [self.optuna.ask() for _ in range(len(trials) + 1 - len(self._rows))]
-        for row, trial in zip(self._rows[self._filled :], trials[self._filled :], strict=False):
-            for dimension, value in optuna_params(self.study.space.dimensions, trial.point):
-                internal = dimension.distribution.to_internal_repr(value)
-                storage.set_trial_param(row._trial_id, dimension.key, internal, dimension.distribution)
-        self._filled = len(trials)
-        for number, trial in enumerate(trials):
-            if trial.outcome and number not in self._told:
-                self._tell(self._rows[number], trial)
-                self._told.add(number)
-        return storage.get_trial(self._rows[-1]._trial_id)
+def _outcome(trial: Run, seeks_front: bool) -> dict[str, Any]:
+    """As `create_trial` takes it."""
+    if trial.outcome is None:
+        return {"state": TrialState.RUNNING}
+    if trial.outcome.values_at_fault:
+        # TPE ignores failed rows, but avoids those that break a constraint.
+        return {"state": TrialState.PRUNED, "constraints": {"trainable": 1.0}}
+    if trial.best is None or trial.state is State.CUT:
+        return {"state": TrialState.FAIL}
+    if seeks_front:
+        return {"values": [trial.merit[0], trial.latency_ms or 0]}
+    if trial.state is State.PRUNED:
+        # TPE ranks a pruned trial by how far it got, and then by its score there.
+        return {"state": TrialState.PRUNED, "intermediate_values": {max(curve_of(trial)): trial.merit[0]}}
+    return {"value": trial.merit[0]}
 
 
 class Proposer:
-    """Finds a point that trains a model which no trial has trained yet."""
+    """Optuna's study is made anew from the record for each proposal, so a restart or a wider range needs no repair."""
 
     def __init__(self, study: Study, simplest: Callable[[RunConfig], dict[str, Any]]) -> None:
-        self.study, self._simplest, self._mirror = study, simplest, _Mirror(study)
-        self._seen: set[str] | None = None
-        self._untried = study.space.all_points()
-        random.Random(study.settings.seed).shuffle(self._untried or [])
+        self.study, self._simplest = study, simplest
+        self._listed = study.space.all_points()
+        random.Random(study.settings.seed).shuffle(self._listed or [])
+        self._identities: dict[str, str] = {}
 
     def _identity(self, point: Point) -> str:
-        return digest(self._simplest(self.study.space.base.replace(point)))
+        if (key := repr(point)) not in self._identities:
+            self._identities[key] = digest(self._simplest(self.study.space.base.replace(point)))
+        return self._identities[key]
 
-    def _is_new(self, point: Point) -> bool:
-        if self._seen is None:
-            self._seen = {self._identity(trial.point) for trial in self.study.trials}
-        return self._identity(point) not in self._seen
+    def new_points(self, first: Iterable[Point], among: Narrowing) -> Iterator[Point]:
+        """Points that train a model which no trial has: those of `first`, then TPE's, then random ones."""
+        seen = {self._identity(trial.point) for trial in self.study.trials}
+        points = chain(first, self._guided_points(among), self._random_points(among))
+        return (point for point in points if self._identity(point) not in seen)
 
-    def note(self, point: Point) -> None:
-        """A trial is about to start at this point."""
-        if self._seen is not None:
-            self._seen.add(self._identity(point))
-
-    def propose(self, first: Iterable[Point], is_wanted: Callable[[Point], bool], among: Narrowing) -> Point | None:
-        """None when the space has nothing new left that is wanted."""
-        points = chain(first, self._guided_points(among), self._unguided_points(among))
-        return next((point for point in points if self._is_new(point) and is_wanted(point)), None)
-
-    def _seed(self, attempt: int) -> int:
+    def _seed(self, purpose: int) -> int:
         """Mixes in the trial's number, or a restarted study would replay its first points."""
-        return int(digest([self.study.settings.seed, len(self.study.trials), attempt]), 16) % 2**32
+        return int(digest([self.study.settings.seed, len(self.study.trials), purpose]), 16) % 2**32
 
-    def _unguided_points(self, among: Narrowing) -> Iterator[Point]:
-        if self._untried is None:
-            sampler = RandomSampler(self._seed(-1))
-            yield from (self._draw(sampler, among) for _ in range(_RANDOM_DRAWS))
-        while self._untried:
-            point = self._untried.pop()
-            if all(point.get(key) in allowed for key, allowed in among.items()):
-                yield point
+    def _random_points(self, among: Narrowing) -> Iterator[Point]:
+        if self._listed is None:
+            return self._draws(
+                new_optuna_study("maximize", sampler=RandomSampler(self._seed(-1))), _RANDOM_DRAWS, among
+            )
+        return (point for point in self._listed if all(point.get(key) in allowed for key, allowed in among.items()))
 
     def _guided_points(self, among: Narrowing) -> Iterator[Point]:
-        for attempt in range(_GUIDED_DRAWS if self.study.settings.sampler == "tpe" else 0):
-            with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
-                startup = startup_trials(self.study)
-                sampler = TPESampler(seed=self._seed(attempt), n_startup_trials=startup, multivariate=True)
-            yield self._draw(sampler, among, attempt)
+        settings, dimensions = self.study.settings, self.study.space.dimensions
+        if settings.sampler != "tpe":
+            return
+        startup = settings.startup_trials or min(max(settings.most_trials // 3, 4), 10)
+        with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
+            sampler = TPESampler(seed=self._seed(0), n_startup_trials=startup, multivariate=True)
+            view = new_optuna_study("maximize", *(["minimize"] if settings.seeks_front else []), sampler=sampler)
+            for trial in self.study.trials:
+                view.add_trial(optuna_trial(dimensions, trial.point, **_outcome(trial, settings.seeks_front)))
+        yield from self._draws(view, _GUIDED_DRAWS, among)
 
-    def _draw(self, sampler: BaseSampler, among: Narrowing, attempt: int = 0) -> Point:
-        """Asks the sampler directly: `trial.suggest` would store values that may prove to be repeats."""
-        view, row = self._mirror.optuna, self._mirror.open_row()
-        sampled = sampler.sample_relative(view, row, sampler.infer_relative_search_space(view, row))
-
-        def pick(dimension: Dimension) -> Any:
-            if dimension.choices is not None and len(dimension.choices) == 1:
-                return dimension.choices[0]
-            if dimension.key not in sampled:
-                sampled[dimension.key] = sampler.sample_independent(view, row, dimension.key, dimension.distribution)
-            value, allowed = dimension.from_optuna(sampled[dimension.key]), among.get(dimension.key)
-            return value if allowed is None or value in allowed else allowed[attempt % len(allowed)]
-
-        return self.study.space.draw(pick)
+    def _draws(self, view: optuna.Study, count: int, among: Narrowing) -> Iterator[Point]:
+        space = self.study.space
+        for attempt in range(count):
+            drawn = view.ask({dimension.key: dimension.distribution for dimension in space.dimensions}).params
+            values = {dimension.key: dimension.from_optuna(drawn[dimension.key]) for dimension in space.dimensions}
+            others = {
+                key: allowed[attempt % len(allowed)] for key, allowed in among.items() if values[key] not in allowed
+            }
+            yield space.point_near({**values, **others})

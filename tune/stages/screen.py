@@ -1,54 +1,43 @@
 """Which encoders, layers, pooling and length suit this data? One frozen pass of each encoder answers that."""
 
 from cls_core.runtime.files import digest
-from cls_core.screening.variants import FROZEN, screen_sample
-from tune.planning.latency import latency_of
+from cls_core.screening.variants import FROZEN
 from tune.stages.agenda import Stage
-from tune.study.runs import Kind, Run, short_name
+from tune.study.runs import Policy, Run, short_name
+from tune.study.space import Point
 
 
 class Screen(Stage):
     """Screens every encoder, and then trains the best one's head as a finalist."""
 
-    kinds = (Kind.SCREEN,)
+    kinds = ("screen",)
 
-    def _label(self, encoder: str) -> str:
-        shorts = list(map(short_name, self.study.definition.encoders))
-        short = short_name(encoder)
-        return (
-            short
-            if shorts.count(short) == 1
-            else f"{short} {digest(self.study.definition.encoders.index(encoder))[:4]}"
-        )
+    def _name(self, kind: str, encoder: str | None) -> str:
+        encoders, short = self.study.definition.encoders, short_name(str(encoder))
+        is_unique = list(map(short_name, encoders)).count(short) == 1
+        return f"{kind} {short}" if is_unique else f"{kind} {short} {digest(encoders.index(str(encoder)))[:4]}"
 
-    def _run(self, kind: Kind, point: dict[str, object]) -> Run | None:
-        name, base = f"{kind} {self._label(str(point['model.name']))}", self.study.space.base
-        if name in self.study.runs:
-            return None
-        return Run(kind, name, base, point, latency_ms=latency_of(base.replace(point), self.plan, self.study))
+    def _run(self, kind: str, point: Point) -> Run:
+        base, is_screen = self.study.space.base, kind == "screen"
+        name = self._name(kind, point["model.name"])
+        latency = self.plan.latency(base.replace(point), self.study.candidates)
+        policy = Policy(may_win=not is_screen, keeps_weights="if_best")
+        return Run(kind, name, base, point, policy, is_screen=is_screen, latency_ms=latency)
 
-    def _seconds(self, screen: Run) -> float:
-        sample = screen_sample(self.plan.dataset(), screen.config, with_dev=self.plan.refits)
-        return self.agenda.estimate(screen.config, len(sample.train))
-
-    def _can_finish(self, screen: Run) -> bool:
-        return not self.study.settings.time_budget or self.agenda.allows(self._seconds(screen))
-
-    def next_run(self, settled: bool) -> Run | None:
-        if self.agenda.is_over and self.study.runs:
+    def next_step(self, settled: bool) -> Run | None:
+        study, budget = self.study, self.budget
+        if budget.is_over and study.runs:
             return None
         # Where the winner is refitted, the screen's model is that refit already, if its sample is all the rows.
         frozen = {**FROZEN, "data.fold_dev": self.plan.refits}
-        runs = (self._run(Kind.SCREEN, {"model.name": name, **frozen}) for name in self.study.definition.encoders)
-        if waiting := list(filter(None, runs)):
-            return next(filter(self._can_finish, waiting), None) or min(waiting, key=self._seconds)
-        if any(run.kind is Kind.SCREEN for run in self.study.unfinished()):
+        names = (name for name in study.definition.encoders if self._name("screen", name) not in study.runs)
+        if waiting := [self._run("screen", {"model.name": name, **frozen}) for name in names]:
+            return next(filter(budget.admits, waiting), None) or min(waiting, key=budget.needs)
+        if any(not run.outcome for run in study.screens):
             return None
-        for screen in self.study.ranked(Kind.SCREEN):
-            point = {**screen.settings, "data.fold_dev": False}
-            assert screen.outcome is not None
-            is_cached = screen.outcome.rows >= len(self.plan.dataset().train)
-            run = self._run(Kind.FROZEN, point)
-            if run is None or is_cached or self.agenda.allows(self.agenda.estimate(run.config)):
+        for screen in study.ranked(study.screens):
+            if self._name("frozen", screen.encoder) in study.runs:
+                return None
+            if budget.admits(run := self._run("frozen", {**screen.settings, "data.fold_dev": False})):
                 return run
         return None

@@ -58,3 +58,10 @@ def differences(stored: Definition, asked: Definition) -> list[str]:
         if stored.folders.get(name, value) != value
     ]
     return list(dict.fromkeys(found))
+
+
+def asks_for_more(stored: Definition, asked: Definition) -> bool:
+    """Whether a study that has run out of trials or time may now have some again."""
+    keys = {"trials", "time_budget", "start", "screen"}
+    before, now = ((d.dimensions, d.settings.model_dump(include=keys)) for d in (stored, asked))
+    return before != now

@@ -1,11 +1,12 @@
 """What a study was asked to do."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from cls_core.config.files import parse_config
-from cls_core.config.migrations import FORMAT_VERSION
+from cls_core.runtime.files import digest
 from tune.study.settings import SearchSettings
 from tune.study.space import Dimension, Space
 
@@ -26,8 +27,8 @@ class Definition:
     encoders: list[str] = field(default_factory=list)
     # A digest of the search file, if it is one of the shipped ones.
     edition: str | None = None
-    # The format in which the study began. Keys added since then keep the values that the migration gave them.
-    first_format: int = FORMAT_VERSION
+    # Values for the keys that the search file leaves out. A migration puts here the defaults that the study began with.
+    defaults: dict[str, Any] = field(default_factory=dict)
     # The search file's name, and the rows of each split.
     source: str = ""
     rows: dict[str, int] = field(default_factory=dict)
@@ -37,6 +38,12 @@ class Definition:
     @cached_property
     def space(self) -> Space:
         return Space(parse_config(self.base), self.dimensions)
+
+
+def basis_of(settings: SearchSettings, states: Mapping[str, str]) -> str:
+    """Changes whenever the choice or the delivery might. `states` are those of the screens and the candidates."""
+    confirm = settings.confirm and [settings.confirm.top, settings.confirm.seed_count]
+    return digest([sorted(states.items()), confirm, settings.folds, settings.refit, settings.time_budget])
 
 
 class Defined:

@@ -1,17 +1,35 @@
 """Brings a study's records up to date: from an earlier format, and from an earlier place on the disk."""
 
+import json
 import uuid
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from cls_core.config.migrations import FORMAT_VERSION, fitted_in_format_2, upgrade, upgrade_settings
+from cls_core.config.migrations import FORMAT_VERSION, fitted_in_format_2, former_defaults, upgrade, upgrade_settings
 from cls_core.config.schema import PATH_KEYS
 from cls_core.runtime.files import digest, moved
+from tune.study.definition import basis_of
+from tune.study.runs import Run
+from tune.study.settings import SearchSettings
 from tune.study.store import Records
 
-# Stands for the study's present basis, which only the loaded study can work out.
-CURRENT_BASIS = "current"
 _RESOLVED_IN_1 = ("device", "precision", "threads", "batch_size", "grad_accum")
+# Format 2 knew how to treat a run by its kind.
+_POLICIES = {
+    "screen": {"keeps_weights": "if_best"},
+    "frozen": {"may_win": True, "keeps_weights": "if_best"},
+    "base": {"may_win": True, "keeps_weights": "always", "keeps_state": True},
+    "trial": {"may_win": True, "keeps_weights": "if_best", "keeps_state": True, "prunable": True},
+    "confirm": {},
+    "final": {"keeps_weights": "always", "is_retried": True},
+}
+
+
+def _manifest(folder: Path) -> Records:
+    """Of one of the study's models, and empty where that has gone."""
+    return json.loads(path.read_bytes()) if (path := folder / "clstune.json").is_file() else {}
 
 
 def _outcome_1_to_2(stored: Records, asked_stop: int | None, row_state: str = "") -> Records:
@@ -52,7 +70,9 @@ def _conclusion_1_to_2(old: Records, runs: dict[str, Records]) -> Records:
     gain = {"value": stored["gain"], "evidence": "seeds" if rounds else "dev", "interval": stored["interval"]}
     # A gain over a base that was cut short is none.
     has_gain = stored["gain"] is not None and runs["trial 0"]["outcome"]["state"] == "complete"
-    choice = {"basis": CURRENT_BASIS if is_current else "", "winner": winner, "rounds": rounds}
+    states = {name: (run["outcome"] or {"state": "running"})["state"] for name, run in runs.items() if "number" in run}
+    basis = basis_of(SearchSettings(**old["definition"]["settings"]), states)
+    choice = {"basis": basis if is_current else "", "winner": winner, "rounds": rounds}
     conclusion = {"choice": choice, "delivered": winner, "gain": gain if has_gain else None}
     return {"choice": choice, "conclusion": {**conclusion, "test": stored["test"], "advice": stored["advice"]}}
 
@@ -67,11 +87,14 @@ def _guess_home(base: Records) -> str:
     return str(Path.cwd())
 
 
-def _study_1_to_2(old: Records) -> Records:
+def _study_1_to_2(folder: Path, old: Records) -> Records:
     base, runs = upgrade_settings(old["definition"]["base"], 1, "The study"), _runs_1_to_2(old)
     header: Records = {key: old[key] for key in ("id", "created", "versions", "seconds", "gave_up") if key in old}
     header.update(home=_guess_home(base), shared_id=old["id"])
-    header["latencies"] = {key.removeprefix("latency:"): ms for key, ms in old.items() if key.startswith("latency:")}
+    for name, run in runs.items():
+        # A calibration was kept only with a model.
+        if run["outcome"] and (manifest := _manifest(folder / "weights" / name.replace(" ", "-"))):
+            run["outcome"]["calibration"] = manifest["calibration"]
     return {
         "header": header,
         "definition": {**old["definition"], "base": base, "first_format": 1},
@@ -80,13 +103,41 @@ def _study_1_to_2(old: Records) -> Records:
     }
 
 
-def _study_2_to_3(old: Records) -> Records:
-    definition = {**old["definition"], "base": upgrade_settings(old["definition"]["base"], 2, "The study")}
-    runs = {key: run for key, run in old.items() if key.startswith("run:")}
-    for key, run in runs.items():
-        fitted = fitted_in_format_2(run["point"])
-        runs[key] = {**run, "point": {**run["point"], **(fitted if fitted["fitted.asked"] else {})}}
-    return {**old, "definition": definition, **runs}
+def _run_2_to_3(run: Records) -> Records:
+    fitted = fitted_in_format_2(run["point"]) if run["kind"] == "final" else {}
+    policy = _POLICIES["base" if run.get("number") == 0 else run["kind"]]
+    return {**run, "point": {**run["point"], **fitted}, "policy": policy, "is_screen": run["kind"] == "screen"}
+
+
+def _definition_2_to_3(folder: Path, old: Records) -> Records:
+    base = upgrade_settings(old["base"], 2, "The study")
+    defaults = former_defaults(base["task"], old["first_format"])
+    labels = _manifest(folder / "model").get("labels", {})
+    is_binary = labels.get("problem") == "single_label" and len(labels["names"]) == 2
+    if is_binary and base["train.metric"] == "average_precision":
+        # Its trials were scored on the second class, and further ones must be too.
+        base["data.positive"] = defaults["data.positive"] = labels["names"][1]
+    # The digests of a sample stood before those of all rows.
+    data = {
+        part: found.rpartition("+")[2] if base["data.sample_rows"] else found for part, found in old["data"].items()
+    }
+    return {**old, "base": base, "defaults": defaults, "data": data}
+
+
+def _study_2_to_3(folder: Path, old: Records) -> Records:
+    records = {key: _run_2_to_3(value) if key.startswith("run:") else value for key, value in old.items()}
+    records["definition"] = _definition_2_to_3(folder, old["definition"])
+    records["header"] = {**old["header"], "closed": (old["header"].get("closed") or [None])[-1]}
+    if conclusion := old.get("conclusion"):
+        evidence = (conclusion["gain"] or {}).get("evidence", "dev")
+        records["conclusion"] = {**conclusion, "winner": conclusion["choice"]["winner"], "evidence": evidence}
+    return records
+
+
+def upgrade_model_tags(tags: dict[str, str], runs: Mapping[str, Run]) -> dict[str, str]:
+    """Of a model in MLflow. Format 1 did not say whose weights it has, since they were always the trial's own."""
+    trial = runs.get(f"trial {tags.get('trial')}")
+    return {"weights": str(trial.outcome.recorded if trial and trial.outcome else None), **tags}
 
 
 def upgrade_predictions(arrays: Records) -> Records:
@@ -101,9 +152,10 @@ def _relocated(value: Any, home: str) -> Any:
     return moved(value, home, Path.cwd()) if isinstance(value, str) and value.startswith(home) else value
 
 
-def up_to_date(records: Records, source: str) -> Records:
+def up_to_date(records: Records, folder: Path) -> Records:
     """Nothing is written here: a study that is only read stays as it is on disk."""
-    records = upgrade(records, records.get("format_version"), {1: _study_1_to_2, 2: _study_2_to_3}, source)
+    steps = {1: partial(_study_1_to_2, folder), 2: partial(_study_2_to_3, folder)}
+    records = upgrade(records, records.get("format_version"), steps, f"The study {folder.name}")
     if (home := records["header"]["home"]) != str(Path.cwd()):
         records = _relocated(records, home)
         # On a store that others share, a copy must not write over the runs of its original.

@@ -1,34 +1,42 @@
-"""How a candidate is trained again where there is no dev set to pick its weights and calibrate them."""
+"""How a candidate is trained again on other rows, where there may be no dev set to pick its weights."""
 
-from collections.abc import Sequence
 from dataclasses import asdict
 from statistics import median
 
 from cls_core.config.fitted import marked_as_fitted
-from cls_core.config.migrations import FITTED_KEYS
-from cls_core.scoring.problem import UNCALIBRATED, Calibration
+from cls_core.data.dataset import Dataset
+from cls_core.data.splitting import Partition
+from cls_core.scoring.problem import UNCALIBRATED
+from tune.study.record import Study
 from tune.study.runs import Run
 from tune.study.space import Point
 
+ALL_ROWS = {"data.sample_rows": None}
 
-def without_dev(candidate: Run) -> Point:
-    """Its settings, ending at the epoch that was its best. Epochs, unlike steps, suit any number of rows."""
+
+def at_best_epoch(candidate: Run) -> Point:
+    """The settings that end it at the epoch that was its best. Epochs, unlike steps, suit any number of rows."""
     best = candidate.best
-    ended_early = best is not None and best.step < best.total_steps
-    stop = {"train.stop_epoch": round(best.epoch, 6), "train.stop_step": None} if best and ended_early else {}
-    return {**candidate.settings, **stop}
+    return {"train.stop_epoch": round(best.epoch, 6), "train.stop_step": None} if best and best.progress < 1 else {}
 
 
-def on_all_rows(candidate: Run, calibrations: Sequence[Calibration], growth: float, rows: str | None) -> Point:
-    """`calibrations` were fitted on the rows that its runs held out. `growth` is all rows over the train rows."""
-    config, point = candidate.config, {**without_dev(candidate), "data.fold_dev": True}
-    if config.train.max_steps:
-        point["train.max_steps"] = round(config.train.max_steps * growth)
-    # A kernel head on a frozen encoder calibrates itself, by leave-one-out.
-    if config.takes_steps or not config.has_kernel_head:
-        for name, neutral in asdict(UNCALIBRATED).items():
-            fitted = round(median([getattr(found, name) for found in calibrations] or [neutral]), 4)
-            point.update({} if fitted == neutral else {f"train.{name}": fitted})
-    settings = candidate.settings
-    fitted = {key: value for key, value in point.items() if key not in settings or key in FITTED_KEYS}
-    return {**settings, **marked_as_fitted(config.replace({"data.sample_rows": None}), fitted, rows or "")}
+def _calibration(candidate: Run, study: Study) -> Point:
+    """The median over its own run and those that trained it again."""
+    runs = [run for run in study.runs.values() if candidate.name in (run.name, run.repeats) and run.best]
+    found = [asdict(run.outcome.calibration) for run in runs if run.outcome and run.outcome.calibration]
+    medians = {name: round(median(one[name] for one in found), 4) for name in (found[0] if found else ())}
+    return {f"train.{name}": value for name, value in medians.items() if value != getattr(UNCALIBRATED, name)}
+
+
+def on_all_rows(candidate: Run, study: Study, dataset: Dataset, with_dev: bool) -> Point:
+    """Its point for all train rows of the `dataset` and, `with_dev`, the dev rows too."""
+    config, point = candidate.config, {**candidate.settings, **(ALL_ROWS if candidate.config.data.sample_rows else {})}
+    if not config.takes_steps and config.has_kernel_head:
+        # It calibrates itself, by leave-one-out.
+        return {**point, "data.fold_dev": with_dev}
+    growth = len(Partition.of(dataset, with_dev).trained) / (candidate.rows or len(dataset.train))
+    limits = {key: config.flat()[key] for key in ("train.max_steps", "train.stop_step")}
+    fitted = {key: round(steps * growth) for key, steps in limits.items() if steps}
+    if with_dev:
+        fitted.update({**at_best_epoch(candidate), **_calibration(candidate, study), "data.fold_dev": True})
+    return {**point, **marked_as_fitted(candidate.base.replace(point), fitted, dataset.known.fingerprint)}

@@ -1,10 +1,11 @@
 """The study: the typed record of what was asked and what happened. Everything else is derived from it."""
 
+import math
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, fields, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -16,17 +17,19 @@ from cls_core import __version__
 from cls_core.config.migrations import FORMAT_VERSION
 from cls_core.config.schema import RunConfig
 from cls_core.runtime.errors import InputError, first_line, listing, suggestion
-from cls_core.runtime.files import PARTIAL_SUFFIX, digest, replacing
-from tune.study.compatibility import differences
-from tune.study.definition import Defined, Definition
-from tune.study.migrations import CURRENT_BASIS, up_to_date
-from tune.study.runs import BASE, Choice, Conclusion, Kind, Run, State
+from cls_core.runtime.files import PARTIAL_SUFFIX, replacing
+from tune.study.compatibility import asks_for_more, differences
+from tune.study.definition import Defined, Definition, basis_of
+from tune.study.migrations import up_to_date
+from tune.study.runs import BASE, Checkpoint, Choice, Conclusion, Run, State
 from tune.study.store import DATABASE, Records, read_records, write_records
 
 STUDIES = Path("mlruns") / "studies"
 # The rows of the DataFrames that were searched or retrained on.
 KEPT_DATA = Path("mlruns") / "data"
 REPORT = "report.html"
+# The same without the sections that quote the data.
+SHARED_REPORT = "report_without_examples.html"
 _RUN = "run:"
 
 
@@ -43,10 +46,8 @@ class Header:
     shared_id: str
     # Its running time, over all of its starts.
     seconds: float = 0.0
-    # The request under which no more trials are started, and why.
-    closed: tuple[str, str] | None = None
-    # Milliseconds per text, by a digest of the network's shape.
-    latencies: dict[str, float] = field(default_factory=dict)
+    # Why no more trials are started, until more are asked for.
+    closed: str | None = None
     # Every trial failed, so the next search of this name starts afresh.
     gave_up: bool = False
 
@@ -92,7 +93,7 @@ class Study(Defined):
             raise InputError(f"There is no study {name} in {STUDIES}.{suggestion(name, names)} {known}")
         self._on_disk = read_records(self.folder)
         try:
-            self._load(up_to_date(self._on_disk, f"The study {name}"))
+            self._load(up_to_date(self._on_disk, self.folder))
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(f"{self.folder / DATABASE} is damaged ({first_line(error)}). Restore a copy.") from None
 
@@ -103,9 +104,6 @@ class Study(Defined):
         self.runs = {run["name"]: _runs.validate_python({**run, "base": self.space.base}) for run in stored}
         self._choice: Choice | None = TypeAdapter(Choice | None).validate_python(records.get("choice"))
         self._conclusion: Conclusion | None = TypeAdapter(Conclusion | None).validate_python(records.get("conclusion"))
-        if self._choice and self._conclusion and self._choice.basis == CURRENT_BASIS:
-            self._choice = replace(self._choice, basis=self.basis())
-            self._conclusion = replace(self._conclusion, choice=self._choice)
 
     def _records(self) -> Records:
         parts = {"header": self.header, "definition": self.definition}
@@ -138,9 +136,9 @@ class Study(Defined):
     def open_for(cls, name: str, definition: Definition) -> "Study":
         """Continue or start a study. Starting replaces the record alone, and no other file of the folder."""
         if study := cls.check_continues(name, definition):
-            records = {**study._records(), "definition": _stored(definition)}
-            if records != study._on_disk:
-                write_records(study.folder / DATABASE, records)
+            study._reopen(definition)
+            if (records := study._records()) != study._on_disk:
+                write_records(study.folder / DATABASE, records, study._on_disk.keys() - records.keys())
             return cls(name)
         versions = {package: version(package) for package in ("torch", "transformers", "ray", "optuna", "mlflow")}
         identity = uuid.uuid4().hex
@@ -149,6 +147,23 @@ class Study(Defined):
             records = {"header": _stored(header), "definition": _stored(definition)}
             write_records(draft, {"format_version": FORMAT_VERSION, **records})
         return cls(name)
+
+    def _reopen(self, definition: Definition) -> None:
+        """Unfinished trials keep their place, and go on. Other runs are forgotten, and their stages ask anew."""
+        has_time = self.header.seconds < (definition.settings.time_budget or math.inf)
+        is_extended, self.definition = has_time and asks_for_more(self.definition, definition), definition
+        self.header = replace(self.header, closed=None) if is_extended else self.header
+        for run in list(self.runs.values()):
+            is_retried = run.state is State.FAILED and run.policy.is_retried and has_time
+            if run.outcome and not is_retried and not (run.state is State.CUT and is_extended):
+                continue
+            self._conclusion = self._conclusion and replace(self._conclusion, is_current=False)
+            if run.number is None:
+                del self.runs[run.name]
+            elif run.outcome:
+                saved_at = run.outcome.saved_at
+                state = Checkpoint(run.name, saved_at) if saved_at else run.continues
+                self.runs[run.name] = replace(run, outcome=None, continues=state)
 
     def _write(self, key: str, record: Any) -> None:
         write_records(self.folder / DATABASE, {key: _stored(record)})
@@ -163,25 +178,30 @@ class Study(Defined):
         self.runs[run.name] = run
         return run
 
-    def forget(self, run: Run) -> None:
-        write_records(self.folder / DATABASE, {}, [_RUN + run.name])
-        del self.runs[run.name]
-
     def choose(self, choice: Choice) -> None:
         self._write("choice", choice)
         self._choice = choice
 
     def conclude(self, conclusion: Conclusion) -> None:
-        write_records(self.folder / DATABASE, {"choice": _stored(conclusion.choice), "conclusion": _stored(conclusion)})
-        self._choice, self._conclusion = conclusion.choice, conclusion
-
-    def of_kind(self, *kinds: Kind) -> list[Run]:
-        return [run for run in self.runs.values() if run.kind in kinds]
+        self._write("conclusion", conclusion)
+        self._conclusion = conclusion
 
     @property
     def trials(self) -> list[Run]:
         """In the order of their numbers."""
-        return self.of_kind(Kind.TRIAL)
+        return [run for run in self.runs.values() if run.number is not None]
+
+    @property
+    def screens(self) -> list[Run]:
+        return [run for run in self.runs.values() if run.is_screen]
+
+    @property
+    def candidates(self) -> list[Run]:
+        """The runs that compete by their dev scores: the trials and the frozen model."""
+        return [run for run in self.runs.values() if run.policy.may_win]
+
+    def of_kind(self, kind: str) -> list[Run]:
+        return [run for run in self.runs.values() if run.kind == kind]
 
     @property
     def base(self) -> Run | None:
@@ -198,45 +218,28 @@ class Study(Defined):
         """Kept here alone, since a traceback can quote the data."""
         return self.folder / "failures" / f"{run.file_stem}.txt"
 
-    def may_win(self, run: Run) -> bool:
+    def is_eligible(self, run: Run) -> bool:
+        """Whether it is complete, and within any latency limit."""
         limit = self.settings.latency_limit
         return run.state is State.COMPLETE and (limit is None or (run.latency_ms or 0) <= limit)
 
-    def ranked(self, *kinds: Kind) -> list[Run]:
-        """The runs that may win, best first. Of equals, the earlier. By default those that have a dev score."""
-        runs = self.of_kind(*(kinds or (Kind.TRIAL, Kind.FROZEN)))
-        return sorted(filter(self.may_win, runs), key=lambda run: run.merit, reverse=True)
+    def ranked(self, runs: Iterable[Run] | None = None) -> list[Run]:
+        """The eligible runs, by default of the candidates, best first. Of equals, the earlier."""
+        eligible = filter(self.is_eligible, self.candidates if runs is None else runs)
+        return sorted(eligible, key=lambda run: run.merit, reverse=True)
 
     def basis(self) -> str:
-        """Changes whenever the choice or the delivery might."""
-        settings, candidates = self.settings, self.of_kind(Kind.SCREEN, Kind.FROZEN, Kind.TRIAL)
-        confirm = settings.confirm and [settings.confirm.top, settings.confirm.seed_count]
-        states = sorted((run.name, run.state) for run in candidates)
-        return digest([states, confirm, settings.folds, settings.refit, settings.time_budget])
+        return basis_of(self.settings, {run.name: run.state for run in (*self.screens, *self.candidates)})
 
     def choice(self) -> Choice | None:
         return self._choice if self._choice and self._choice.basis == self.basis() else None
 
     def conclusion(self) -> Conclusion | None:
         """None while the study is unfinished."""
-        return self._conclusion if self._conclusion and self._conclusion.choice == self.choice() else None
-
-    def leader(self) -> Run | None:
-        """The best candidate by its own score. A screen has no dev score, but is the better bet beside base alone."""
-        ranked, screens = self.ranked(), self.ranked(Kind.SCREEN)
-        candidates = screens if screens and all(run.is_base for run in ranked) else ranked
-        cut = [run for run in self.trials if run.state is State.CUT and run.best]
-        return candidates[0] if candidates else max(cut, key=lambda run: run.merit, default=None)
+        last = self._conclusion
+        return last if last and last.is_current and last.choice == self.choice() else None
 
     def last_conclusion(self) -> Conclusion | None:
-        """The last conclusion holds until there is a new one, unless its winner was cut short and runs again."""
-        winner = self._conclusion and self.runs.get(self._conclusion.choice.winner)
-        return self._conclusion if winner and (winner.state is State.COMPLETE or self.conclusion()) else None
-
-    def winner(self) -> Run | None:
-        """The one definition of the winner: the last conclusion's or, before there is one, the leader."""
-        return self.runs[last.choice.winner] if (last := self.last_conclusion()) else self.leader()
-
-    def delivered(self) -> Run | None:
-        """The run whose weights stand for the winner."""
-        return self.runs.get(last.delivered) if (last := self.last_conclusion()) else self.leader()
+        """It holds until there is a new one, unless its model was cut short and is being trained on."""
+        delivered = self._conclusion and self.runs.get(self._conclusion.delivered)
+        return self._conclusion if delivered and delivered.outcome else None

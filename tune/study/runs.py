@@ -1,35 +1,20 @@
 """What a study remembers of its runs, its choice and its end. Plain data, stored as JSON."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from cls_core.config.schema import Resolved, RunConfig
 from cls_core.scoring.problem import Calibration
-from cls_core.scoring.uncertainty import Difference
+from cls_core.scoring.uncertainty import Gain
 from cls_core.training.record import Evaluation, Goal, Merit, Variant
 from tune.study.space import Point
 
 BASE = "trial 0"
 WORST: Merit = (float("-inf"), float("-inf"))
-
-
-class Kind(StrEnum):
-    """Why a run was made."""
-
-    # One frozen encoder, scored in every variant by leave-one-out.
-    SCREEN = "screen"
-    # The screen's best, trained and scored as a trial is.
-    FROZEN = "frozen"
-    # One of Optuna's trials. Trial 0 is base.
-    TRIAL = "trial"
-    # A finalist again, on another fold or seed.
-    CONFIRM = "confirm"
-    # The winner or base, trained to be delivered.
-    FINAL = "final"
 
 
 class State(StrEnum):
@@ -38,7 +23,7 @@ class State(StrEnum):
     RUNNING = "running"
     COMPLETE = "complete"
     PRUNED = "pruned"
-    # Ended by the time budget. It says nothing about its config, and runs again when there is more time.
+    # Ended for lack of time. It says nothing about its config, and goes on when there is more.
     CUT = "cut"
     FAILED = "failed"
 
@@ -51,6 +36,31 @@ class Evidence(StrEnum):
     SEEDS = "seeds"
     # The one dev score of each, which has no interval.
     DEV = "dev"
+
+
+@dataclass(frozen=True)
+class Policy:
+    """How a study treats a run."""
+
+    # Its dev score makes it a candidate for the winner.
+    may_win: bool = False
+    # The pruner may end it, and so may a pace that leaves no time for the delivery.
+    prunable: bool = False
+    # `if_best` keeps them while it is among the best of its kind.
+    keeps_weights: Literal["never", "if_best", "always"] = "never"
+    # When it is cut it leaves its state, from which a later run can go on.
+    keeps_state: bool = False
+    # If it fails, the study's next start asks for it again.
+    is_retried: bool = False
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """The state that a run has left."""
+
+    run: str
+    # The share of its steps that were done.
+    progress: float
 
 
 @dataclass(frozen=True)
@@ -71,7 +81,9 @@ class Outcome:
     seconds: float = 0.0
     examples_per_second: float | None = None
     worker: str = ""
-    # The worker's clock at the first training step and at the last evaluation.
+    # The share of its steps that were done, if it left its state.
+    saved_at: float | None = None
+    # The worker's clock at its first training step, and at its end.
     began: float = 0.0
     ended: float = 0.0
     # The driver's clock when it was recorded, and the study's running time by then.
@@ -87,16 +99,23 @@ def short_name(encoder: str) -> str:
 class Run:
     """One job that a stage asked for. Its name is unique in the study, and part of the stored format."""
 
-    kind: Kind
+    # What tables call runs like it, such as `trial`. Nothing else may depend on it.
+    kind: str
     name: str
     base: RunConfig
     # How its config differs from base's.
     point: Point
-    # Of a trial.
+    policy: Policy = Policy()
+    # Of one of Optuna's trials. Trial 0 is base.
     number: int | None = None
-    # The name of the candidate that a confirming or final run repeats.
+    # The name of the candidate that it trains again.
     repeats: str | None = None
+    # Its rows are those of its config, unless it has a fold, or screens a sample by leave-one-out.
     fold: int | None = None
+    is_screen: bool = False
+    # How many of the workers' slots it takes.
+    slots: int = 1
+    continues: Checkpoint | None = None
     latency_ms: float | None = None
     outcome: Outcome | None = None
 
@@ -112,7 +131,7 @@ class Run:
 
     @cached_property
     def exact_config(self) -> RunConfig:
-        """With what its machine made of that."""
+        """The config with the device, precision and threads that the worker chose."""
         resolved = self.outcome and self.outcome.resolved
         return self.config.replace(resolved.settings()) if resolved else self.config
 
@@ -121,8 +140,17 @@ class Run:
         return self.number == 0
 
     @property
-    def is_for_base(self) -> bool:
-        return self.repeats == BASE
+    def trains_on_dev(self) -> bool:
+        return self.config.data.fold_dev
+
+    @property
+    def encoder(self) -> str | None:
+        return getattr(self.config.model, "name", None)
+
+    @property
+    def label(self) -> str:
+        """A trial's number, or any other run's name."""
+        return self.name if self.number is None else str(self.number)
 
     @property
     def file_stem(self) -> str:
@@ -132,19 +160,16 @@ class Run:
     def state(self) -> State:
         return self.outcome.state if self.outcome else State.RUNNING
 
-    @property
+    @cached_property
     def goal(self) -> Goal:
-        assert self.base.train.metric is not None
-        return Goal(self.base.train.metric, self.base.train.ranks_by_smooth or self.kind is Kind.SCREEN)
+        goal = Goal.of(self.config, str(self.base.train.metric))
+        return replace(goal, smooth=True) if self.is_screen else goal
 
     @cached_property
     def best(self) -> Evaluation | None:
-        """The evaluation whose weights it keeps. A failed run has none, however well it began."""
+        """The evaluation whose weights it keeps, if that has scores. A failed run has none, however well it began."""
         history = self.outcome.history if self.outcome and self.state is not State.FAILED else []
-        scored = [evaluation for evaluation in history if evaluation.metrics]
-        if not scored:
-            return None
-        return scored[-1] if self.config.has_kernel_head else self.goal.best(scored)
+        return best if history and (best := self.goal.best(history)).metrics else None
 
     @property
     def score(self) -> float | None:
@@ -157,6 +182,15 @@ class Run:
     @cached_property
     def merit(self) -> Merit:
         return self.goal.merit(self.best) if self.best else WORST
+
+    @property
+    def reason(self) -> str:
+        return self.outcome.reason if self.outcome else ""
+
+    @property
+    def rows(self) -> int:
+        """How many of the data's rows it was trained on, or 0 if it has had no evaluation."""
+        return self.outcome.rows if self.outcome else 0
 
     @property
     def seconds(self) -> float:
@@ -176,31 +210,19 @@ class Choice:
 
 
 @dataclass(frozen=True)
-class Gain:
-    """The winner's advantage over base."""
-
-    value: float
-    evidence: Evidence
-    interval: tuple[float, float] | None = None
-    # The least gain that remains when any one row is left out, and whether its interval still lies above zero.
-    without_one_row: float | None = None
-    is_robust: bool = True
-
-    @classmethod
-    def of(cls, difference: Difference, evidence: Evidence, contenders: int = 1) -> "Gain":
-        found = difference.judged(contenders)
-        return cls(found.value, evidence, found.interval, found.without_one_row, found.is_robust)
-
-
-@dataclass(frozen=True)
 class Conclusion:
     """The end of a study."""
 
     choice: Choice
+    # The candidate whose model is delivered. It is the chosen one, unless that has no model fit to deliver.
+    winner: str
     # The name of the run whose weights are in `model/`.
     delivered: str
-    # None where base has no complete run to compare with.
-    gain: Gain | None
+    # None where base has no run to compare with.
+    gain: Gain | None = None
+    evidence: Evidence = Evidence.DEV
     test: dict[str, float] | None = None
     base_test: dict[str, float] | None = None
     advice: list[str] = field(default_factory=list)
+    # False once a run that it had to do without is to be tried again.
+    is_current: bool = True

@@ -111,6 +111,10 @@ class Space:
     def keys(self) -> list[str]:
         return [dimension.key for dimension in self.dimensions]
 
+    def choices(self, key: str) -> list[Any]:
+        """Empty for a range, and for a key that is not searched."""
+        return next((dimension.choices or [] for dimension in self.dimensions if dimension.key == key), [])
+
     @cached_property
     def _base_settings(self) -> dict[str, Any]:
         return self.base.flat()

@@ -9,7 +9,7 @@ from cls_core.runtime.cli import say
 from cls_core.runtime.patching import environment
 from tune.execution.coordinator import Attempt
 from tune.study.record import Study
-from tune.study.runs import Kind, Run
+from tune.study.runs import Run
 from tune.tracking.links import share_table
 from tune.tracking.local_store import own_store
 from tune.tracking.mlflow_model import log_winner
@@ -60,7 +60,7 @@ class StudyTracking:
         self.tracker.put(*all_runs(self.study, "running"))
 
     def on_progress(self, attempt: Attempt) -> None:
-        if attempt.run.kind is Kind.TRIAL:
+        if attempt.run.number is not None:
             self.tracker.put(*runs_of(self.study, attempt.run, history=attempt.history))
 
     def on_finish(self, run: Run) -> None:

@@ -3,7 +3,7 @@
 import json
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +11,17 @@ from cls_core.config.fields import Role
 from cls_core.runtime.files import digest
 from cls_core.runtime.terminal import show
 from cls_core.training.record import Evaluation
+from tune import delivery
 from tune.reporting.tables import column_titles, point_cells, value_text
 from tune.reporting.verdict import verdict, verdict_word
 from tune.study.files import BEST_CONFIG
-from tune.study.record import REPORT, Study
-from tune.study.runs import Kind, Run, short_name
+from tune.study.record import REPORT, SHARED_REPORT, Study
+from tune.study.runs import Run, short_name
 
 PARENT = "study"
 # Pruning and a time budget end a run as planned, and the tag `state` tells which it was.
 _STATUSES = {"failed": "FAILED", "running": "RUNNING", "interrupted": "KILLED"}
 _VALUES_IN_NAME = 3
-_EXAMPLES_HEADING = "<h2>Most confident mistakes on dev</h2>"
 
 
 @dataclass(frozen=True)
@@ -64,14 +64,11 @@ def prefixed(prefix: str, metrics: dict[str, float] | None, step: int = 0) -> li
 
 def curves(history: Sequence[Evaluation], metric: str) -> list[tuple[str, float, int]]:
     """Named apart from the final metrics, since MLflow's table shows a curve's last value and not its best."""
-    return [
-        point
-        for e in history
-        if e.metrics
-        for point in prefixed(
-            "curve", {"train_loss": e.train_loss, "loss": e.metrics["loss"], metric: e.metrics[metric]}, e.step
-        )
-    ]
+    points = []
+    for e in (evaluation for evaluation in history if evaluation.metrics):
+        values = {"train_loss": e.train_loss, "loss": e.metrics["loss"], metric: e.metrics[metric]}
+        points += prefixed("curve", values, e.step)
+    return points
 
 
 def _shared_tags(study: Study) -> dict[str, str]:
@@ -90,11 +87,9 @@ def _datasets(study: Study) -> list[dict[str, Any]]:
 
 
 def _artifacts(study: Study) -> dict[str, str]:
-    """The report goes without its last section, since no text of the user's data may reach a tracking server."""
-    found = {name: path.read_text("utf-8") for name in (REPORT, BEST_CONFIG) if (path := study.folder / name).exists()}
-    before, heading, _ = found.pop(REPORT, "").partition(_EXAMPLES_HEADING)
-    ending = "<p>They quote the data, so only the report in the study's folder has them.</p></body></html>"
-    return {**found, **({REPORT: before + heading + ending} if heading else {})}
+    """No text of the user's data may reach a tracking server."""
+    paths = {REPORT: study.folder / SHARED_REPORT, BEST_CONFIG: study.folder / BEST_CONFIG}
+    return {name: path.read_text("utf-8") for name, path in paths.items() if path.exists()}
 
 
 def study_run(study: Study, state: str) -> TrackedRun:
@@ -104,8 +99,8 @@ def study_run(study: Study, state: str) -> TrackedRun:
     times = [run.outcome.recorded for run in study.runs.values() if run.outcome]
     # The step grows with the study, so MLflow shows the newest values after an extension.
     step, metrics, artifacts = len(times), [], {}
-    if (winner := study.winner()) and winner.score is not None:
-        tags["winner_trial"] = winner.name if winner.number is None else str(winner.number)
+    if (winner := delivery.winner(study)) and winner.score is not None:
+        tags["winner_trial"] = winner.label
         metrics.append(("best_score", winner.score, step))
     if state == "complete" and (conclusion := study.conclusion()):
         tags.update({"verdict": verdict_word(study, conclusion), "mlflow.note.content": verdict(study, conclusion)})
@@ -121,8 +116,8 @@ def study_run(study: Study, state: str) -> TrackedRun:
 
 
 def _title(study: Study, run: Run) -> str:
-    if run.kind is not Kind.TRIAL:
-        return f"confirm {run.name}" if run.kind is Kind.CONFIRM else run.name
+    if run.number is None:
+        return run.name if run.name.startswith(run.kind) else f"{run.kind} {run.name}"
     keys = [key for key in study.space.keys if key in run.point][:_VALUES_IN_NAME]
     values = (f"{title}={cell}" for title, cell in zip(column_titles(keys), point_cells(run, keys), strict=True))
     return f"{run.name}: {'base' if run.is_base else ' '.join(values)}"[:200]
@@ -130,7 +125,7 @@ def _title(study: Study, run: Run) -> str:
 
 def _params(run: Run) -> dict[str, str]:
     """A param cannot change once it is logged, so what is settled only as the run goes waits for its end."""
-    if run.outcome is None and run.kind is Kind.SCREEN:
+    if run.outcome is None and run.is_screen:
         return {}
     settings = run.exact_config.effective()
     unsettled = [] if run.outcome else run.config.keys_with(Role.RESOLVED)
@@ -157,35 +152,26 @@ def runs_of(
     study: Study, run: Run, is_winner: bool = False, unfinished: str = "running", history: Sequence[Evaluation] = ()
 ) -> list[TrackedRun]:
     """A run that repeats a candidate goes under that candidate, and a screen's variants go under it."""
-    outcome, parent, name = run.outcome, run.repeats or PARENT, _title(study, run)
-    tags = {**_shared_tags(study), "kind": str(run.kind)}
-    data = [entry for entry in _datasets(study) if entry["split"] != "test"]
+    candidate, outcome = study.runs[run.repeats or run.name], run.outcome
+    tags = {**_shared_tags(study), "kind": run.kind}
     if run.repeats:
-        number = study.runs[run.repeats].number
-        tags["confirms_trial" if run.kind is Kind.CONFIRM else "repeats"] = (
-            run.repeats if number is None else str(number)
-        )
+        tags["confirms_trial" if run.policy.keeps_weights == "never" else "repeats"] = candidate.label
     else:
-        tags.update({"winner": show(is_winner), **({} if run.number is None else {"trial": str(run.number)})})
+        tags.update({"winner": show(is_winner), **({} if run.number is None else {"trial": run.label})})
+    data = [entry for entry in _datasets(study) if entry["split"] != "test"]
+    place = run.name, run.repeats or PARENT, _title(study, run)
+    metrics = curves(outcome.history if outcome else history, study.metric)
+    own = TrackedRun(*place, unfinished, time.time(), None, _params(run), tags, metrics, datasets=data)
     if outcome is None:
-        metrics = curves(history, study.metric)
-        return [
-            TrackedRun(
-                run.name, parent, name, unfinished, time.time(), None, _params(run), tags, metrics, datasets=data
-            )
-        ]
+        return [own]
     device = outcome.resolved.device if outcome.resolved else ""
     tags.update({k: v for k, v in {"reason": outcome.reason, "device": device, "worker": outcome.worker}.items() if v})
     finals = {"score": run.score, "smooth": run.smooth, "best_step": run.best.step if run.best else None}
     finals.update(seconds=outcome.seconds, latency_ms=run.latency_ms, examples_per_second=outcome.examples_per_second)
     finals["ms_per_text"] = 1000 * outcome.variants[0].seconds_per_text if outcome.variants else None
-    metrics = [(key, value, 0) for key, value in finals.items() if value is not None]
+    metrics += [(key, value, 0) for key, value in finals.items() if value is not None]
     metrics += prefixed("leave_one_out" if outcome.variants else "dev", run.best.metrics if run.best else None)
-    metrics += curves(outcome.history, study.metric)
-    started = outcome.recorded - outcome.seconds
-    own = TrackedRun(
-        run.name, parent, name, str(run.state), started, outcome.recorded, _params(run), tags, metrics, datasets=data
-    )
+    own = replace(own, state=str(run.state), started=outcome.recorded - outcome.seconds, ended=outcome.recorded)
     return [own, *_variant_runs(run, own)]
 
 
@@ -195,11 +181,9 @@ def retrain_record(study: Study, key: str) -> Path:
 
 def all_runs(study: Study, state: str) -> list[TrackedRun]:
     """Parents before their children."""
-    winner = study.winner() if study.conclusion() else None
+    winner = delivery.winner(study) if study.conclusion() else None
     unfinished = "running" if state == "running" else "interrupted"
     ours = [tracked for run in study.runs.values() for tracked in runs_of(study, run, run is winner, unfinished)]
-    stored = (
-        json.loads(path.read_bytes()) for path in sorted(retrain_record(study, "any").parent.glob("retrain-*.json"))
-    )
-    retrains = [TrackedRun(**{**record, "artifacts": {}}) for record in stored]
+    records = sorted(retrain_record(study, "any").parent.glob("retrain-*.json"))
+    retrains = [TrackedRun(**{**json.loads(path.read_bytes()), "artifacts": {}}) for path in records]
     return [study_run(study, state), *ours, *(run for run in retrains if run.parent_key in study.runs)]

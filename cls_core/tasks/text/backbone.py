@@ -19,7 +19,7 @@ from transformers.initialization import no_init_weights
 from cls_core.config.schema import TextConfig
 from cls_core.config.sections import AUTO, TextModel
 from cls_core.encoders.usage import Usage
-from cls_core.runtime.errors import InputError, first_line, listing
+from cls_core.runtime.errors import InputError, first_line, listing, reading
 from cls_core.runtime.files import naming_disk_errors, read_folder
 from cls_core.tasks.saved_model import is_model_folder, read_description, read_weights, weights_under
 
@@ -82,11 +82,11 @@ class Backbone:
         return Usage(str(self.trained / ENCODER_FOLDER) if self.trained else self.name, self.revision)
 
     def prefix(self, settings: TextModel) -> str:
-        with _loading(self.name):
+        with reading(Path(self.name)):
             return self.usage.prefix if settings.prefix is None else settings.prefix
 
     def pooling(self, settings: TextModel) -> str:
-        with _loading(self.name):
+        with reading(Path(self.name)):
             return self.usage.pooling if settings.pooling == AUTO else settings.pooling
 
     def has_dense_layers(self, settings: TextModel) -> bool:
@@ -94,7 +94,7 @@ class Backbone:
         is_last = self.kept_layers(settings)[1] == [
             len(settings.layers or range(self.architecture.num_hidden_layers)) - 1
         ]
-        with _loading(self.name):
+        with reading(Path(self.name)):
             return settings.pooling == AUTO and is_last and self.usage.has_dense_layers
 
     def dense_layers(self, settings: TextModel, *, empty: bool = False) -> nn.Sequential:

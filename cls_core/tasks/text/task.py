@@ -12,8 +12,8 @@ from cachetools import LRUCache, cached
 from cls_core.config.fields import Role
 from cls_core.config.schema import TextConfig
 from cls_core.config.sections import AUTO
-from cls_core.data.assembling import read_text_dataset
 from cls_core.data.dataset import Columns, Dataset, Inputs, Split
+from cls_core.data.migrations import read_by_its_rules
 from cls_core.data.reading import Source, read_labelled_texts, read_texts
 from cls_core.data.texts import Texts, texts_from_values
 from cls_core.encoders.catalogue import candidate_encoders
@@ -110,7 +110,7 @@ class TextTask(Task[TextConfig, TextNetwork]):
     """Texts and pairs on a BERT-family encoder."""
 
     def read_dataset(self, config: TextConfig) -> Dataset:
-        return read_text_dataset(config.data)
+        return read_by_its_rules(config.data)
 
     def prepare(self, dataset: Dataset, configs: Sequence[TextConfig]) -> Dataset:
         problems, cuts = Problems(), {}

@@ -1,4 +1,4 @@
-"""Holds back a signal or an error until Ray is at a place where it can be raised."""
+"""Holds back a signal or an error while a library that cannot bear one, such as Ray, is at work."""
 
 import signal
 import threading

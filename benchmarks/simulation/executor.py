@@ -1,0 +1,208 @@
+"""An executor whose workers look their training up in a world, and whose clock jumps from report to report."""
+
+import heapq
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from benchmarks.simulation.world import World
+from cls_core.runtime.files import json_bytes
+from cls_core.scoring.problem import UNCALIBRATED, HeldOut
+from cls_core.tasks.saved_model import MANIFEST, METRICS
+from cls_core.training.frozen import Cache
+from cls_core.training.record import Evaluation, Variant
+from tune.execution.coordinator import Coordinator
+from tune.execution.jobs import Job
+from tune.execution.worker import Worker
+from tune.planning.resources import Node
+from tune.study.runs import Run
+
+# A real run looks at the clock before every batch. This many times for each evaluation is about as good.
+_TICKS = 25
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """`speed` is in CPU cores with bf16. Only one machine's CPUs can pool their cores and share a cache."""
+
+    slots: int
+    speed: float = 1.0
+    is_gpu: bool = False
+    is_local: bool = True
+
+
+@dataclass(frozen=True)
+class Faults:
+    """Each function is asked once for every job."""
+
+    # The seconds that a new worker takes to start.
+    start: Callable[[], float] = lambda: 10.0
+    dies: Callable[[Run], bool] = lambda run: False
+    raises: Callable[[Run], bool] = lambda run: False
+
+
+class _Training:
+    """Stands for a `Trainer`, and for the `ShrinkingRun` around it."""
+
+    resolved, was_stopped, examples_per_second = None, False, 1.0
+
+    def __init__(self, worker: "_Worker", state: dict[str, Any] | None) -> None:
+        self.worker, self.trainer, self.job, self.world = worker, self, worker.job, worker.world
+        config, self.data_rows = self.job.run.config, len(self.job.rows.trained)
+        self.total_steps = _TICKS * (config.train.epochs if config.takes_steps else 1)
+        self.last_step = min(self.total_steps, round(_TICKS * (config.train.stop_epoch or 1e9)))
+        self.step = state["step"] if state else 0
+        self.history = [Evaluation(**evaluation) for evaluation in state["history"]] if state else []
+        self._seconds = worker.executor.seconds(self.job) / self.last_step
+        self._held: dict[int, Any] = {}
+
+    @property
+    def has_stepped(self) -> bool:
+        return self.step > 0 and self.job.config.takes_steps
+
+    @property
+    def done(self) -> bool:
+        return self.step >= self.last_step
+
+    def stop_here(self) -> None:
+        self.last_step, self.was_stopped = self.step, True
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"step": self.step, "history": list(map(vars, self.history))}
+
+    def _predictions(self, step: int) -> Any:
+        job = self.job
+        rows = job.rows.trained if job.run.is_screen else job.rows.scored
+        if step not in self._held:
+            score = self.world.score(job.run.config, self.data_rows, step / self.total_steps)
+            self._held[step] = self.world.predictions(job.run.config, score, rows) if len(rows) else None
+        return self._held[step]
+
+    def advance(self, on_step: Callable[[Any], None]) -> None:
+        while True:
+            self.worker._on_batch()
+            self.worker.now += self._seconds
+            self.step += 1
+            if self.job.config.takes_steps:
+                on_step(self)
+            if self.done or self.step % _TICKS == 0:
+                break
+        metrics, smooth, job = {}, None, self.job
+        if (found := self._predictions(self.step)) and (job.rows.scores_dev or self.done):
+            dataset = self.world.plan.dataset(job.run.config)
+            targets = dataset.known.targets[job.rows.trained if job.run.is_screen else job.rows.scored]
+            metrics, smooth = dataset.problem.score(found, targets), float(found.brier_scores.mean())
+        self.history.append(Evaluation(self.step, self.total_steps, self.step / _TICKS, 0.0, metrics, False, smooth))
+        if job.run.is_screen:
+            self.worker._note(variants=[Variant({}, metrics, smooth or 0, 0.0)])
+
+    def held_out(self) -> HeldOut | None:
+        found = self._predictions(self.job.run.goal.best(self.history).step)
+        return found and HeldOut(found, None, None, UNCALIBRATED)
+
+
+class _Worker(Worker):
+    """The real worker, with a clock of its own that runs ahead to its next report."""
+
+    def __init__(self, job: Job, executor: "Simulated", now: float) -> None:
+        super().__init__(job, {}, Cache(), clock=lambda: self.now)
+        self.executor, self.world, self.now = executor, executor.world, now
+
+    def start(self, state: dict[str, Any] | None) -> Any:
+        if self.executor.faults.raises(self.job.run):
+            raise RuntimeError("a simulated fault")
+        return _Training(self, state)
+
+    def model_files(self, trainer: Any) -> dict[str, bytes]:
+        """They tell whose model it is, and what it has seen."""
+        facts = {
+            "run": self.job.run.name,
+            "rows": trainer.data_rows,
+            "is_whole": not trainer.was_stopped,
+            "at": self.now,
+        }
+        return {METRICS: json_bytes(facts), MANIFEST: b"{}"}
+
+
+@dataclass
+class Simulated:
+    """Give it to `run_stages`."""
+
+    world: World
+    hardware: Hardware
+    faults: Faults = field(default_factory=Faults)
+    now: float = 0.0
+    # When the first job reached a worker, and the slots' seconds at work.
+    first_start: float = math.inf
+    busy: float = 0.0
+    _frozen_rows: dict[Any, int] = field(default_factory=dict)
+
+    @property
+    def is_local(self) -> bool:
+        return self.hardware.is_local
+
+    def clock(self) -> float:
+        return self.now
+
+    @contextmanager
+    def session(self) -> Iterator[list[Node]]:
+        slots = self.hardware.slots
+        yield [Node("simulated", 4 * slots, slots) if self.hardware.is_gpu else Node("simulated", slots, 0)]
+
+    def seconds(self, job: Job) -> float:
+        run, rows = job.run, len(job.rows.trained)
+        if not run.config.takes_steps and self.is_local:
+            known = rows if run.is_screen else len(self.world.plan.dataset(run.config).known)
+            cached, self._frozen_rows[run.encoder] = self._frozen_rows.get(run.encoder, 0), known
+            if cached >= rows:
+                return 0.5
+        epochs = min(run.config.train.epochs, run.config.train.stop_epoch or math.inf) * run.config.takes_steps
+        threads = 1 if self.hardware.is_gpu else job.config.train.threads or 1
+        # Amdahl's law for the threads. On a GPU, launching a step's kernels takes its time however little they do.
+        seconds = self.world.core_seconds(run.config, rows) * (0.2 + 0.8 / threads) / self.hardware.speed
+        return seconds + self.hardware.is_gpu * (1.5 + 0.03 * epochs * rows / (run.config.train.batch_size or rows))
+
+    def run(self, coordinator: Coordinator, cache: Path) -> None:
+        tickets, warm_workers = map(str, count()), 0
+        # Each running job's next event: its time, its ticket, and its report or None for its worker's death.
+        events: list[tuple[float, str, Any]] = []
+        workers: dict[str, tuple[_Worker, bool]] = {}
+
+        def schedule(ticket: str) -> None:
+            worker, is_doomed = workers[ticket]
+            before, is_first = worker.now, worker.started is None
+            report = worker.advance()
+            if is_doomed and not is_first:
+                worker.now, report = before + (worker.now - before) * self.world.random.random(), None
+            heapq.heappush(events, (worker.now, ticket, report))
+
+        while True:
+            while job := coordinator.next_job(ticket := next(tickets)):
+                start = self.now + (0.2 if warm_workers else self.faults.start())
+                workers[ticket], warm_workers = (
+                    (_Worker(job, self, start), self.faults.dies(job.run)),
+                    max(warm_workers - 1, 0),
+                )
+                self.first_start = min(self.first_start, start)
+                schedule(ticket)
+            if not coordinator.running or coordinator.cut_if_overdue():
+                return
+            # The driver looks at its clock at least every tenth of a second, which matters only near the deadline.
+            limit, then = coordinator.budget.limit, events[0][0]
+            is_late = limit and self.first_start < then and coordinator.budget.seconds + then - self.now > limit
+            then = min(then, self.now + max(0.1, limit - coordinator.budget.seconds)) if is_late else then
+            at_work = [attempt for attempt in coordinator.running.values() if attempt.has_started]
+            self.busy, self.now = self.busy + (then - self.now) * sum(a.run.slots for a in at_work), then
+            if then < events[0][0]:
+                continue
+            _, ticket, report = heapq.heappop(events)
+            if report is None:
+                coordinator.on_death(ticket, "a simulated death", out_of_memory=False)
+            elif coordinator.on_report(ticket, report):
+                schedule(ticket)
+            else:
+                warm_workers += 1

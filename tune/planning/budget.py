@@ -1,0 +1,173 @@
+"""Whether there is time for a run. It alone knows the clock, the slots and what runs cost."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from statistics import fmean
+
+from cls_core.config.schema import RunConfig
+from cls_core.data.splitting import Partition
+from cls_core.screening.variants import FROZEN, screen_rows
+from cls_core.training.memory import peak_bytes
+from tune.planning.costs import CORE_SPEED, CostModel
+from tune.planning.plan import Plan
+from tune.planning.resources import Node, Placement, choose_placement
+from tune.study.recipes import ALL_ROWS
+from tune.study.record import Study
+from tune.study.runs import BASE, Run
+
+# `trials: auto` plans for a second for each square root of the data's bytes, within these limits.
+AUTO_SECONDS = (120, 780)
+# It takes at most this many times as long on slow workers, such as CPUs without bf16.
+MOST_STRETCH = 2.5
+# A search that starts from an earlier one has less left to find.
+SHARE_AFTER_A_STUDY = 0.5
+# The most of the planned time that is kept back for the rounds of the choice.
+CHOICE_SHARE = 1 / 3
+# The share of the planned time by which a run that has started may pass it.
+GRACE = 0.05
+# The seconds to start the workers, score test and write the report, which the study's clock does not count.
+_START_AND_END = 20
+
+
+class Budget:
+    """Its clock starts with the first job. Without a time budget, it also stands while all jobs wait for workers."""
+
+    def __init__(self, plan: Plan, study: Study | None, clock: Callable[[], float] = time.time) -> None:
+        self.plan, self.clock, self.limit = plan, clock, plan.settings.time_budget
+        self.runs = study.runs if study else {}
+        self.costs = CostModel(plan, self.runs, Placement(1, 0, None))
+        # How many runs fit at once, and how many slots one run can use.
+        self.slots = self.widest = 1
+        self._shares_cache = True
+        self.nodes: Sequence[Node] = ()
+        self._spent = study.header.seconds if study else 0.0
+        self._since: float | None = None
+
+    def use(self, nodes: Sequence[Node], is_local: bool) -> None:
+        """The first nodes decide what each run asks for. `is_local` says that they are one machine's cores and disk."""
+        settings, train = self.plan.settings, self.plan.space.base.train
+        placement = self.costs.placement if self.nodes else choose_placement(settings, train, nodes)
+        # One request more than fits is what makes an autoscaler add a node.
+        wanted = max(1, placement.slots(nodes) + settings.wait_for_resources)
+        self.costs.placement, self.nodes, self._shares_cache = placement, nodes, is_local
+        self.slots = min(wanted, placement.parallel or wanted)
+        can_widen = is_local and not placement.gpu and not train.threads
+        self.widest = max(1, placement.slots(nodes)) if can_widen else 1
+
+    @property
+    def seconds(self) -> float:
+        """The study's running time, over all of its starts."""
+        return self._spent + (0 if self._since is None else self.clock() - self._since)
+
+    def on_work(self, is_working: bool) -> None:
+        """Told whether any worker is at a job."""
+        if is_working or not self.limit:
+            self._spent, self._since = self.seconds, self.clock() if is_working else None
+
+    @cached_property
+    def _usual_seconds(self) -> float:
+        """How long a search of this data may take when nobody has said, on cores of the guessed speed."""
+        plan, known = self.plan, self.plan.dataset().known
+        sample = range(0, len(known), max(1, len(known) // 1000))
+        size = len(known) * fmean(min(len(known.inputs.describe(row).encode()), 1000) for row in sample)
+        seconds = min(max(size**0.5, AUTO_SECONDS[0]), AUTO_SECONDS[1])
+        if plan.space.base.data.sample_rows:
+            # Beside the trials on their sample, one training of base on all rows.
+            seconds += plan.cost(plan.space.base).training_work_per_row * len(plan.whole_dataset().known) / CORE_SPEED
+        return seconds * (SHARE_AFTER_A_STUDY if plan.definition.started_from else 1)
+
+    @property
+    def usual_seconds(self) -> float:
+        """Longer on workers that have proved slow, where even base would otherwise not fit."""
+        return self._usual_seconds * min(max(self.costs.slowness(), 1), MOST_STRETCH)
+
+    @property
+    def planned(self) -> float:
+        """The seconds that the stages plan for. Only a time budget also ends the runs that a delivery needs."""
+        return self.limit or (self.usual_seconds if self.plan.settings.trials == "auto" else math.inf)
+
+    @property
+    def is_over(self) -> bool:
+        return self.limit is not None and self.seconds >= self.limit
+
+    @property
+    def is_overdue(self) -> bool:
+        """Whether the workers have had their time to stop by themselves."""
+        return self.limit is not None and self.seconds >= self.limit * (1 + GRACE)
+
+    def _cached_rows(self, config: RunConfig) -> int:
+        """How many rows have their frozen features in the cache: a screen's own, or all that a frozen model knows."""
+        name = getattr(config.model, "name", None)
+        frozen = (run for run in self.runs.values() if run.encoder == name and run.best and not run.config.takes_steps)
+        return max((r.rows if r.is_screen else len(self.plan.dataset(r.config).known) for r in frozen), default=0)
+
+    def _needs(self, config: RunConfig, rows: int | None = None, slots: int = 1) -> float:
+        rows = rows or len(Partition.of(self.plan.dataset(config), config.data.fold_dev).trained)
+        if self._shares_cache and not config.takes_steps and rows <= self._cached_rows(config):
+            return 0.0
+        return self.costs.seconds(config, rows, slots)
+
+    def needs(self, run: Run) -> float:
+        """Seconds."""
+        left = 1 - run.continues.progress if run.continues else 1
+        return left * self._needs(run.config, len(self.plan.rows(run).trained), run.slots)
+
+    def _final_seconds(self, config: RunConfig, slots: int) -> float:
+        if not config.data.sample_rows and not self.plan.refits:
+            return 0.0
+        return self._needs(config.replace({**ALL_ROWS, "data.fold_dev": self.plan.refits}), slots=slots)
+
+    def for_delivery(self, *configs: RunConfig) -> float:
+        """The seconds to keep back, should the slowest of these win. Base's final run shares the slots with it."""
+        has_final = any(run.repeats == BASE and run.policy.keeps_weights == "always" for run in self.runs.values())
+        for_base = self._final_seconds(self.plan.space.base, 1) if self.plan.dataset().test and not has_final else 0
+        return for_base / self.slots + max(self._final_seconds(config, self.widest) for config in configs)
+
+    def for_choice(self, *configs: RunConfig) -> float:
+        """The seconds to keep back for all rounds, of which each lasts as long as the slowest of these."""
+        return min(len(self.plan.round_folds) * max(map(self._needs, configs)), CHOICE_SHARE * self.planned)
+
+    def admits(self, *runs: Run, then: float = 0.0) -> bool:
+        """Whether the runs, side by side as far as the slots allow, leave `then` seconds of the planned time."""
+        seconds = list(map(self.needs, runs))
+        return not self.is_over and self.seconds + max(*seconds, sum(seconds) / self.slots) + then <= self.planned
+
+    def would_have_admitted(self, run: Run, at: float) -> bool:
+        """Whether the run and its delivery fitted at that reading of the clock or, without a plan, the usual time."""
+        needed = self.needs(run) + self.for_delivery(run.config)
+        return at + needed <= self.planned if self.planned < math.inf else needed <= self.usual_seconds
+
+    def time_for(self, run: Run) -> float:
+        """How long a run that starts now may take. A trial must leave the time to deliver it."""
+        end = self.planned * (1 + GRACE) - self.for_delivery(run.config) if run.policy.prunable else math.inf
+        return min(self.limit or math.inf, end) - self.seconds
+
+    def _expected_runs(self) -> tuple[list[RunConfig], list[RunConfig]]:
+        """The configs of the screens, and of each start point on each encoder."""
+        space, encoders = self.plan.space, [{"model.name": name} for name in self.plan.definition.encoders]
+        starts = [{**name, **start} for name in encoders or [{}] for start in self.plan.settings.start or [{}]]
+        screens = [space.base.replace({**FROZEN, **name}) for name in encoders]
+        return screens, [space.base.replace(space.point_near(start)) for start in starts]
+
+    def estimate(self) -> float:
+        """The seconds of the whole study on its clock, by the costs that schedule it."""
+        screens, trials = self._expected_runs()
+        screen = [self._needs(config, len(screen_rows(self.plan.dataset(), config))) for config in screens]
+        # Larger encoders tend to win the screen, and so to get the trials.
+        trial = sorted(trials, key=self._needs)[len(trials) * 3 // 4]
+        tune = self._needs(trial) * math.ceil(self.plan.settings.most_trials / self.slots)
+        total = max([sum(screen) / self.slots, *screen]) + tune + self.for_choice(trial) + self.for_delivery(trial)
+        return min(self.planned, total)
+
+    def describe(self) -> str:
+        plan, minutes, (screens, trials) = self.plan, (self.estimate() + _START_AND_END) / 60, self._expected_runs()
+        configs = [*screens, *trials, *map(plan.space.base.replace, plan.space.combinations_of(["model.head"]))]
+        memory = max(peak_bytes(config, plan.cost(config), len(plan.whole_dataset().known)) for config in configs)
+        duration = f"{minutes:.{int(minutes < 10)}f} min on {'GPUs' if self.costs.placement.gpu else 'CPUs'}"
+        fetched = f"{size / 1e6:,.0f} MB downloaded" if (size := plan.downloaded_bytes) else "nothing to download"
+        estimate = f"Estimate: about {duration}, {memory / 1e9:.1f} GB for each trial, {fetched}."
+        ended = sum(run.number is not None and run.outcome is not None for run in self.runs.values())
+        continues = [f"Continuing after {ended} finished trials."] if ended else []
+        return "\n".join([self.costs.placement.describe(self.nodes), estimate, *continues])
