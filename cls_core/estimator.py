@@ -1,7 +1,7 @@
 """One training as a scikit-learn classifier, for `cross_val_score`, pipelines and the like."""
 
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -76,13 +76,18 @@ class TextClassifier(ClassifierMixin, BaseEstimator):
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name != "_predictor"}
 
-    def predict_proba(self, X: Any) -> np.ndarray:
-        """One column for each of `classes_`. A class whose rows were all blank has zeros."""
+    def _scores(self, X: Any, offsets: Sequence[float]) -> np.ndarray:
         model = self._predictor
-        scores = model.scores(model.task.as_inputs(model.network, _rows(X), model.columns))
+        scores = model.problem.shifted(
+            model.scores(model.task.as_inputs(model.network, _rows(X), model.columns)), offsets
+        )
         columns = {label_key(name): column for column, name in enumerate(model.problem.names)}
         return np.pad(scores, ((0, 0), (0, 1)))[:, [columns.get(label_key(name), -1) for name in self.classes_]]
 
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """One column for each of `classes_`. A class whose rows were all blank has zeros."""
+        return self._scores(X, ())
+
     def predict(self, X: Any) -> np.ndarray:
-        scores = self.predict_proba(X)
-        return self.classes_[scores.argmax(axis=1)]
+        """The class that suits `train.metric`. Under `macro_f1` that may be a rarer one than the likeliest."""
+        return self.classes_[self._scores(X, self._predictor.calibration.offsets).argmax(axis=1)]

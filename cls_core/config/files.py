@@ -19,7 +19,7 @@ from cls_core.runtime.files import moved
 HUB_PREFIX = "hf://"
 _SECTIONS = ("data", "model", "train", "adversarial", "fitted")
 # Their values are mappings from the user's own names, and not groups of settings.
-_MAPPINGS = ("model.revisions", "train.class_weights", "fitted.asked")
+_MAPPINGS = ("model.revisions", "train.class_weights", "train.offsets", "fitted.asked")
 _LENGTH_KEYS = ("train.max_steps", "train.stop_step", "train.stop_epoch")
 # What only a YAML file gives a meaning to: comments, anchors, aliases, tags, block texts and `key: value`.
 _FILE_SYNTAX = re.compile(r"^\s*([#&*!|>%@`,]|[-?:](\s|$)|---|\.\.\.)|\s#|:(\s|$)|^\s+$")

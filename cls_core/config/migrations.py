@@ -13,7 +13,8 @@ Settings = dict[str, Any]
 # What a search may fill in from held-out rows, each with its value when nothing is asked.
 FITTED_KEYS = {
     "data.fold_dev": False,
-    **dict.fromkeys(f"train.{name}" for name in ("stop_epoch", "stop_step", "max_steps", "temperature", "threshold")),
+    **dict.fromkeys(("train.stop_epoch", "train.stop_step", "train.max_steps")),
+    **dict.fromkeys(("train.temperature", "train.threshold", "train.offsets")),
 }
 
 
@@ -51,7 +52,7 @@ def fitted_in_format_2(settings: Settings) -> Settings:
 
 
 def _config_2_to_3(settings: Settings) -> Settings:
-    added: Settings = {"data.positive": None, **fitted_in_format_2(settings)}
+    added: Settings = {"data.positive": None, "train.offsets": {}, **fitted_in_format_2(settings)}
     if settings.get("task") == "text":
         added["data.outliers"] = "keep"
     else:

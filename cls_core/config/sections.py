@@ -280,6 +280,12 @@ class Train(Section):
     """Divides the logits for predicted probabilities. Left out, it is fitted on dev."""
     threshold: Annotated[Share | None, Role.PROBLEM_BOUND] = None
     """The probability from which a multi-label label is predicted. Left out, it is chosen on dev."""
+    offsets: Annotated[
+        dict[Annotated[str, BeforeValidator(str)], Annotated[float, Field(ge=-30, le=30)]] | None,
+        NotSearchable("they are fitted on dev"),
+    ] = None
+    """What is added to a class's log-odds before the label is decided, such as `{refund: 1.5}`. Left out, they are
+    fitted on dev where the metric calls for it, as `macro_f1` does. `{}`: none."""
     seed: Annotated[Whole, Field(lt=2**32), NotSearchable("the best seed is luck and not a better recipe")] = 0
     """Decides initialisation, order and dropout, but not the dev split."""
     precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], Role.RESOLVED] = "auto"

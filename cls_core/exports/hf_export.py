@@ -66,13 +66,13 @@ def _pooling_modules(model: Exportable) -> Iterator[Module]:
 
 
 def _last_layer(model: Exportable) -> tuple[Tensor, Tensor]:
-    """With the temperature, or a regression's scale, folded in."""
+    """With the temperature and the offsets, or a regression's scale, folded in."""
     head = model.network.head
     # A kernel head's input here is ELU(x), which for x up to 0 is exp(x) - 1.
     offset = -head.centre if isinstance(head, Head) else torch.ones(head.weight.shape[1])
     bias = (head.bias + head.weight.double() @ offset.double()).float()
     factor, shift = model.description.problem.output_scale(model.description.calibration)
-    return factor * head.weight, factor * bias + shift
+    return factor * head.weight, factor * bias + shift + torch.tensor(model.description.calibration.offsets or 0.0)
 
 
 def _head_modules(model: Exportable) -> Iterator[Module]:
@@ -154,11 +154,16 @@ def _model_card(model: Exportable) -> str:
     }
     threshold = f" Predict those from {model.description.calibration.threshold}." if problem.takes_several else ""
     chances = f"Their {'sigmoid' if problem.takes_several else 'softmax'} gives calibrated probabilities.{threshold}"
+    if offsets := model.description.calibration.offsets:
+        chances += (
+            " They include the offsets below, which suit the metric. For the probabilities, subtract those first."
+        )
     sections = {
         "Use": block('SentenceTransformer(FOLDER).encode(["a text"])')
         + (f"\n\nThis gives the logits, in the order of the labels below. {chances}" if problem.names else "")
         + f"\n\n{_WITH_PIPELINE if _has_stock_form(model) else _WITHOUT_PIPELINE}",
         "Labels": block("\n".join(json.dumps(name, ensure_ascii=False) for name in problem.names) or "A number"),
+        **({"Offsets": block(json.dumps(offsets))} if offsets else {}),
         "Rows": block(yaml_bytes(metrics.get("rows", {"rows": "not recorded"})).decode()),
         "Scores": block(yaml_bytes(scores).decode()),
         "Config": block(yaml_bytes(settings).decode()),

@@ -85,7 +85,9 @@ class Exportable:
 
     def error(self, scores: np.ndarray, texts: Texts) -> float:
         """The largest difference to `predict`. A regression's counts in standard deviations of its targets."""
-        return float(np.abs(scores - self.predictor.scores(texts)).max() / self.description.problem.score_unit)
+        problem = self.description.problem
+        wanted = problem.shifted(self.predictor.scores(texts), self.description.calibration.offsets)
+        return float(np.abs(scores - wanted).max() / problem.score_unit)
 
 
 def _sample(lengths: list[int], columns: int) -> Texts:
@@ -110,11 +112,11 @@ class _PaddedClassifier(nn.Module):
     def _sources(self, lengths: Tensor, width: int) -> tuple[Tensor, Tensor]:
         """For [text, segment, position]: the input position that it reads; and each segment's length."""
         room, overhead, lead = self.cutter.room, self.template.overhead, len(self.template.specials[0])
-        steps, tokens = torch.arange(width)[: room + overhead], (lengths - overhead)[:, None, None]
+        steps, tokens = torch.arange(torch.sym_min(width, room + overhead)), (lengths - overhead)[:, None, None]
         if self.cutter.truncation == "head_tail":
             cut = (tokens - room).clamp(min=0)
             return steps + (steps >= lead + room // 4) * cut, tokens - cut + overhead
-        chunks = (torch.arange(0, width, room) // room)[: self.cutter.max_chunks][:, None]
+        chunks = torch.arange(torch.sym_min((width + room - 1) // room, self.cutter.max_chunks))[:, None]
         count = ((tokens + room - 1) // room).clamp(1, self.cutter.max_chunks)
         kept = torch.minimum(tokens, count * room)
         size = kept // count + (chunks < kept % count)
@@ -141,11 +143,12 @@ class _PaddedClassifier(nn.Module):
         problem, calibration = self.description.problem, self.description.calibration
         features = self.network.projection(self._features(input_ids, attention_mask, token_type_ids))
         scores = problem.scores(self.network.head(features), calibration)
+        # With the offsets in it, so that whoever takes the highest score gets the label that `predict` gives.
+        shifted = problem.shifted(scores, calibration.offsets)
         if self.rule is None:
-            return scores
-        return scores, self.rule.accepts(
-            problem.certainty(scores, calibration), self.network.head.familiarity(features)
-        )
+            return shifted
+        certainty = problem.certainty(scores, calibration)
+        return shifted, self.rule.accepts(certainty, self.network.head.familiarity(features))
 
 
 def _verify(model: Exportable, path: Path) -> None:
@@ -187,8 +190,9 @@ def write_onnx(model: Exportable, out: Path, min_precision: float | None) -> Non
     model.tokenizer().save(str(out / TOKENIZER))
     _verify(model, out / GRAPH)
     labels = {"problem": description.problem.kind, "labels": description.problem.names}
+    offsets = {"offsets": description.calibration.offsets} if description.calibration.offsets else {}
     threshold = {"threshold": description.calibration.threshold} if description.problem.takes_several else {}
-    (out / "labels.json").write_bytes(json_bytes({**labels, **threshold}))
+    (out / "labels.json").write_bytes(json_bytes({**labels, **threshold, **offsets}))
     for_predict = {
         "format_version": FORMAT_VERSION,
         "labels": problem_to_json(description.problem),

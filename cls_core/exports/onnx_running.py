@@ -102,7 +102,8 @@ class OnnxPredictor(Answerer):
     def _judged(self, inputs: Inputs, min_precision: float | None) -> tuple[np.ndarray, np.ndarray | None]:
         assert isinstance(inputs, Texts)
         outputs = self._session.run(inputs)
-        return outputs[0].astype(float), outputs[1] if min_precision else None
+        scores = self.problem.shifted(outputs[0].astype(float), np.negative(self.calibration.offsets))
+        return scores, outputs[1] if min_precision else None
 
     def _reasons(self, inputs: Inputs) -> list[dict[str, Any]]:
         raise InputError(f"{self.folder} is an ONNX export, which cannot explain. Give the model folder.")

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -159,7 +159,8 @@ def quantise(model: Exportable, out: Path, checks: Checks) -> Quantised:
     """Replace the graph in `out` by the fastest form that stays close to it, unless that loses a point."""
     split, problem = checks.scored, checks.problem
     assert isinstance(split.inputs, Texts)
-    plain, small, calibration = out / GRAPH, out / f"int8-{GRAPH}", model.description.calibration
+    # The graph has applied the offsets already.
+    plain, small, calibration = out / GRAPH, out / f"int8-{GRAPH}", replace(model.description.calibration, offsets=())
     plain_scores, _ = _run(plain, checks.choosing)
     for form in FORMS:
         write_int8(plain, small, form)

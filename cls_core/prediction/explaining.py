@@ -55,7 +55,7 @@ class Explainer:
         logits = infer(self.network, self.network.encode(Texts(columns)), self.runtime).astype(float)
         problem, calibration = self.description.problem, self.description.calibration
         scores, words = problem.scores(logits, calibration), [texts[column][start:end] for column, start, end in spans]
-        outputs = [int(scores[0].argmax())]
+        outputs = [int(problem.shifted(scores[:1], calibration.offsets).argmax())]
         if problem.takes_several:
             outputs = np.flatnonzero(problem.decide(scores[:1], calibration)[0]).tolist() or outputs
         found: dict[str, list[dict[str, Any]]] = {"for": [], "against": []}

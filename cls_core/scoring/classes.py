@@ -12,12 +12,14 @@ import numpy as np
 from cls_core.config.sections import Train
 from cls_core.runtime.errors import InputError, listing, suggestion
 from cls_core.scoring.metrics import Counts, ratio
-from cls_core.scoring.problem import Calibration, Problem
+from cls_core.scoring.problem import UNCALIBRATED, Calibration, Problem
 from cls_core.scoring.spelling import Label, label_key, spellings
 
 MAX_LABELS = 10_000
 _TEMPERATURE_RANGE = (0.05, 20.0)
 _MAX_FITTED_LOGITS = 1_000_000
+# How far a model's log-odds for a class are expected to be off, before any held-out row is seen.
+_USUAL_BIAS = 2.0
 
 
 @dataclass(frozen=True)
@@ -73,10 +75,16 @@ class Classes(Problem):
     def check(self, settings: Train) -> None:
         super().check(settings)
         names = list(map(str, self.names))
-        for name in settings.class_weights if isinstance(settings.class_weights, dict) else ():
-            if self.positions.get(label_key(name), self.outputs) >= self.outputs:
-                hint = suggestion(name, names) or f" Choose from {listing(names)}."
-                raise InputError(f"train.class_weights: the training data has no class {name!r}.{hint}")
+        for key, by_name in (("class_weights", settings.class_weights), ("offsets", settings.offsets)):
+            for name in by_name if isinstance(by_name, dict) else ():
+                if self.positions.get(label_key(name), self.outputs) >= self.outputs:
+                    hint = suggestion(name, names) or f" Choose from {listing(names)}."
+                    raise InputError(f"train.{key}: the training data has no class {name!r}.{hint}")
+
+    def _in_order(self, by_name: Mapping[str, float], default: float) -> np.ndarray:
+        values = np.full(self.outputs, default)
+        values[[self.positions[label_key(name)] for name in by_name]] = list(by_name.values())
+        return values
 
     @abstractmethod
     def _balancing_weights(self, targets: np.ndarray) -> np.ndarray:
@@ -85,9 +93,7 @@ class Classes(Problem):
     def class_weights(self, targets: np.ndarray, asked: str | Mapping[str, float]) -> np.ndarray | None:
         if isinstance(asked, str):
             return self._balancing_weights(targets) if asked == "balanced" else None
-        weights = np.ones(self.outputs)
-        weights[[self.positions[label_key(name)] for name in asked]] = list(asked.values())
-        return weights
+        return self._in_order(asked, 1.0)
 
     def logit_gap(self, found: np.ndarray, wanted: np.ndarray) -> np.ndarray:
         return np.log(wanted.clip(1e-6) / found.clip(1e-6))
@@ -100,7 +106,35 @@ class Classes(Problem):
         chances = scores.clip(1e-12, 1 - 1e-12)
         return np.log(chances / (1 - chances))
 
-    def fit_temperature(self, logits: np.ndarray, targets: np.ndarray) -> float:
+    def given_calibration(self, settings: Train) -> Calibration:
+        offsets = self._in_order(settings.offsets, 0.0).tolist() if settings.offsets else ()
+        return Calibration(settings.temperature or 1.0, settings.threshold or UNCALIBRATED.threshold, offsets)
+
+    def calibrate(self, logits: np.ndarray, targets: np.ndarray, settings: Train) -> Calibration:
+        temperature = settings.temperature or self._fit_temperature(logits, targets)
+        given = replace(self.given_calibration(settings), temperature=temperature)
+        return self._fit_decisions(self.scores(logits.astype(float), given), targets, settings, given)
+
+    @abstractmethod
+    def _fit_decisions(
+        self, scores: np.ndarray, targets: np.ndarray, settings: Train, given: Calibration
+    ) -> Calibration:
+        """Add the threshold and the offsets that suit the metric, as far as the settings leave them open.
+
+        Offsets that are tuned on the rows' labels fit their noise. So the labels only correct the probabilities, and
+        the offsets get the best score that those lead one to expect.
+        """
+
+    def _bias(self, scores: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        """The offsets under which the classes are as frequent as in these rows, shrunk where they have few."""
+        support, bias, prior = self.support(targets), np.zeros(self.outputs), _USUAL_BIAS**-2
+        for _ in range(20):
+            expected = self.shifted(scores, bias).sum(axis=0)
+            # A cautious Newton step towards the most probable offsets, under a normal prior.
+            bias += (support - expected - prior * bias) / (np.maximum(support, expected) + prior)
+        return bias
+
+    def _fit_temperature(self, logits: np.ndarray, targets: np.ndarray) -> float:
         from scipy.optimize import minimize_scalar
 
         stride = -(-logits.size // _MAX_FITTED_LOGITS)
@@ -134,3 +168,9 @@ class Classes(Problem):
                 self.all_names, precisions, recalls, counts.f1, counts.true, strict=False
             )
         ]
+
+
+def factors_like(scores: Any, offsets: Sequence[float] | np.ndarray) -> Any:
+    """What the offsets multiply each class's odds by, as an array or a tensor like `scores`."""
+    factors = np.exp(offsets)
+    return factors if isinstance(scores, np.ndarray) else scores.new_tensor(factors.tolist())

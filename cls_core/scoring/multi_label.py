@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-from scipy.special import expit
+from scipy.special import expit, logit
 
 from cls_core.config.sections import Train
 from cls_core.runtime.errors import InputError
-from cls_core.scoring.classes import Classes
-from cls_core.scoring.metrics import Counts, direction
-from cls_core.scoring.problem import Calibration, ScoredRows
+from cls_core.scoring.classes import Classes, factors_like
+from cls_core.scoring.metrics import Counts
+from cls_core.scoring.problem import Calibration
 from cls_core.scoring.spelling import Place, label_key, members
 
 if TYPE_CHECKING:
@@ -22,6 +22,9 @@ if TYPE_CHECKING:
 MAX_CELLS = 500_000_000
 # Nearest to one half first, which settles ties.
 _THRESHOLDS = sorted((step / 20 for step in range(1, 20)), key=lambda value: abs(value - 0.5))
+_THRESHOLDS += [0.03, 0.02, 0.01, 0.005, 0.002, 0.001]
+# A label with this many held-out rows gets a threshold half way between its own and the common one.
+_ROWS_FOR_HALF = 10
 # A least-squares head that aims at these logits needs a temperature near 1. They are not symmetric because it
 # pulls the rare positives towards the many negatives.
 _IDEAL_ABSENT, _IDEAL_PRESENT = -6.0, 9.0
@@ -29,7 +32,7 @@ _IDEAL_ABSENT, _IDEAL_PRESENT = -6.0, 9.0
 
 @dataclass(frozen=True)
 class MultiLabel(Classes):
-    """A sigmoid for each label, binary cross-entropy, and one threshold."""
+    """A sigmoid for each label, binary cross-entropy, and a threshold that offsets may move for each."""
 
     kind = "multi_label"
     metrics = ("micro_f1", "macro_f1", "accuracy", "loss")
@@ -112,31 +115,40 @@ class MultiLabel(Classes):
     def _chance_level(self) -> float:
         return 0.5
 
-    def calibrate(self, logits: np.ndarray, targets: np.ndarray, settings: Train) -> Calibration:
-        temperature = settings.temperature or self.fit_temperature(logits, targets)
+    def _fit_decisions(
+        self, scores: np.ndarray, targets: np.ndarray, settings: Train, given: Calibration
+    ) -> Calibration:
         if settings.threshold is not None:
-            return Calibration(temperature, settings.threshold)
-        chances, further, unused = expit(logits.astype(float) / temperature), self.further, np.zeros(len(targets))
-
-        def merit(cut: float) -> float:
-            if further and not further.needs_scores:
-                return direction(further.name) * further.function(
-                    self, ScoredRows(chances >= cut, unused, unused), targets
-                )
-            return self.measure(chances >= cut, targets)[self.plain_metric(settings.metric)]
-
-        return Calibration(temperature, max(_THRESHOLDS, key=merit))
+            return given
+        shifted = self.shifted(scores, given.offsets)
+        common = max(_THRESHOLDS, key=lambda cut: self.merit(shifted >= cut, targets, settings.metric))
+        # Under the other metrics, one threshold for all labels is the best.
+        if settings.offsets is not None or settings.metric not in ("macro_f1", "weighted_f1"):
+            return replace(given, threshold=common)
+        bias, support = self._bias(scores, targets), self.support(targets)
+        expected_hits = -np.sort(-self.shifted(scores, bias), axis=0).cumsum(axis=0)
+        best_f1 = (2 * expected_hits / (np.arange(1, len(scores) + 1)[:, None] + expected_hits[-1])).max(axis=0)
+        # A label's F1 is highest when its threshold is half of that F1 (Lipton et al. 2014).
+        own = logit(best_f1.clip(1e-6) / 2) - bias
+        offsets = (logit(common) - own) * support / (support + _ROWS_FOR_HALF)
+        return replace(given, threshold=common, offsets=offsets.round(3).tolist())
 
     def scores(self, logits: Any, calibration: Calibration) -> Any:
         scaled = logits / calibration.temperature
         return expit(scaled) if isinstance(logits, np.ndarray) else scaled.sigmoid()
 
-    def decide(self, scores: np.ndarray, calibration: Calibration) -> np.ndarray:
-        return scores >= calibration.threshold
+    def shifted(self, scores: Any, offsets: Sequence[float] | np.ndarray) -> Any:
+        if not len(offsets):
+            return scores
+        present = scores * factors_like(scores, offsets)
+        return present / (present + (1 - scores))
+
+    def decide(self, scores: Any, calibration: Calibration) -> Any:
+        return self.shifted(scores, calibration.offsets) >= calibration.threshold
 
     def certainty(self, scores: Any, calibration: Calibration) -> Any:
         """The chance that every label's decision is right, were they independent."""
-        is_said = 1.0 * (scores >= calibration.threshold)
+        is_said = 1.0 * self.decide(scores, calibration)
         return (is_said * scores + (1 - is_said) * (1 - scores)).prod(1)
 
     def doubts(self, scores: np.ndarray, targets: np.ndarray) -> np.ndarray:
@@ -162,7 +174,9 @@ class MultiLabel(Classes):
             "micro_f1": counts.micro_f1,
         }
 
-    def _brier_scores(self, scores: np.ndarray, targets: np.ndarray, metric: str | None) -> np.ndarray:
+    def _brier_scores(
+        self, scores: np.ndarray, targets: np.ndarray, metric: str | None, calibration: Calibration
+    ) -> np.ndarray:
         errors, positives = np.square(scores - self.dense(targets)), self.support(targets)
         if metric == "macro_f1":
             return 1 - (errors * len(targets) / np.maximum(positives, 1)).mean(axis=1) / 2

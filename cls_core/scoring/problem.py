@@ -12,6 +12,7 @@ import numpy as np
 from cls_core.config.own_metric import is_own
 from cls_core.config.sections import Metric, ProblemKind, Train
 from cls_core.runtime.errors import InputError
+from cls_core.scoring.metrics import direction
 from cls_core.scoring.spelling import Label, Place, is_blank
 
 if TYPE_CHECKING:
@@ -24,6 +25,8 @@ class Calibration:
 
     temperature: float
     threshold: float
+    # One for each class, or none. They move the decisions, and leave the probabilities as they are.
+    offsets: Sequence[float] = ()
 
 
 UNCALIBRATED = Calibration(1.0, 0.5)
@@ -210,9 +213,17 @@ class Problem(ABC):
         """Fit on held-out rows whatever the settings leave open."""
         return UNCALIBRATED
 
+    def given_calibration(self, settings: Train) -> Calibration:
+        """What the settings say, with nothing fitted."""
+        return UNCALIBRATED
+
     @abstractmethod
     def scores(self, logits: Any, calibration: Calibration) -> Any:
         """Calibrated probabilities, or one column of regression values. Takes an array or a tensor."""
+
+    def shifted(self, scores: Any, offsets: Sequence[float] | np.ndarray) -> Any:
+        """The scores that result if the offsets are added to the logits. Takes an array or a tensor."""
+        return scores
 
     @abstractmethod
     def decide(self, scores: np.ndarray, calibration: Calibration) -> np.ndarray:
@@ -248,7 +259,9 @@ class Problem(ABC):
         """Every metric but the loss."""
 
     @abstractmethod
-    def _brier_scores(self, scores: np.ndarray, targets: np.ndarray, metric: str | None) -> np.ndarray:
+    def _brier_scores(
+        self, scores: np.ndarray, targets: np.ndarray, metric: str | None, calibration: Calibration
+    ) -> np.ndarray:
         """One minus each row's squared error, scaled and weighted so that the mean moves as the metric does."""
 
     def row_losses(self, logits: np.ndarray, dense: np.ndarray) -> np.ndarray:
@@ -268,7 +281,7 @@ class Problem(ABC):
         losses = self.row_losses(logits / calibration.temperature, self.dense(targets))
         rows, labels = self.memberships(targets)
         np.add.at(losses, rows[labels >= self.outputs], _LOSS_OF_THE_IMPOSSIBLE / self.decisions_per_row)
-        brier_scores = -losses if metric == "loss" else self._brier_scores(scores, targets, metric)
+        brier_scores = -losses if metric == "loss" else self._brier_scores(scores, targets, metric, calibration)
         kept = scores if self.further and self.further.needs_scores else None
         predicted, certainty = self.decide(scores, calibration), self.certainty(scores, calibration)
         return ScoredRows(predicted, losses, brier_scores, certainty, familiarity, kept)
@@ -276,6 +289,13 @@ class Problem(ABC):
     def score(self, outcomes: ScoredRows, targets: np.ndarray) -> dict[str, float]:
         further = {self.further.name: self.further.function(self, outcomes, targets)} if self.further else {}
         return {**further, **self.measure(outcomes.predicted, targets), "loss": float(outcomes.losses.mean())}
+
+    def merit(self, predicted: np.ndarray, targets: np.ndarray, metric: Metric | None) -> float:
+        """Of decisions alone; higher is better. A metric of the probabilities leaves it to the default one."""
+        if self.further and not self.further.needs_scores:
+            outcomes = ScoredRows(predicted, unused := np.zeros(len(targets)), unused)
+            return direction(self.further.name) * self.further.function(self, outcomes, targets)
+        return self.measure(predicted, targets)[self.plain_metric(metric)]
 
     def mistakes(self, predicted: np.ndarray, targets: np.ndarray) -> np.ndarray:
         """Whether each prediction is wrong."""

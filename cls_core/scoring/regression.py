@@ -98,5 +98,7 @@ class Regression(Problem):
             "mse": float(np.mean((predicted - targets) ** 2)),
         }
 
-    def _brier_scores(self, scores: np.ndarray, targets: np.ndarray, metric: str | None) -> np.ndarray:
+    def _brier_scores(
+        self, scores: np.ndarray, targets: np.ndarray, metric: str | None, calibration: Calibration
+    ) -> np.ndarray:
         return 1 - np.square((scores[:, 0] - targets) / self.scale) / 2

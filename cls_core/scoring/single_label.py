@@ -11,9 +11,9 @@ from scipy.special import softmax
 
 from cls_core.config.sections import Train
 from cls_core.runtime.errors import InputError, listing
-from cls_core.scoring.classes import Classes
+from cls_core.scoring.classes import Classes, factors_like
 from cls_core.scoring.metrics import Counts, ratio
-from cls_core.scoring.problem import UNCALIBRATED, Calibration
+from cls_core.scoring.problem import Calibration
 from cls_core.scoring.spelling import Label, Place, label_key
 
 if TYPE_CHECKING:
@@ -21,6 +21,9 @@ if TYPE_CHECKING:
 
 # A least-squares head that aims at this margin needs a temperature near 1.
 _IDEAL_MARGIN = 8.0
+# How much of a class's rarity its offset makes up for. At 1, all classes count as equally frequent.
+_LEVELLINGS = (0, 0.25, -0.25, 0.5, -0.5, 0.75, 1, 1.25, 1.5)
+_DRAWN_LABELS = 5000
 
 
 @dataclass(frozen=True)
@@ -87,18 +90,43 @@ class SingleLabel(Classes):
     def _chance_level(self) -> float:
         return 1 / self.outputs
 
-    def calibrate(self, logits: np.ndarray, targets: np.ndarray, settings: Train) -> Calibration:
-        return Calibration(settings.temperature or self.fit_temperature(logits, targets), UNCALIBRATED.threshold)
+    def _rarity(self, targets: np.ndarray) -> np.ndarray:
+        return -np.log(self.support(targets) + 1)
+
+    def _fit_decisions(
+        self, scores: np.ndarray, targets: np.ndarray, settings: Train, given: Calibration
+    ) -> Calibration:
+        is_further = self.further is not None and not self.further.needs_scores
+        # For accuracy, nothing beats the likeliest class.
+        if settings.offsets is not None or not (is_further or settings.metric in ("macro_f1", "kappa", "mcc")):
+            return given
+        bias, rarity, draws = self._bias(scores, targets), self._rarity(targets), -(-_DRAWN_LABELS // len(scores))
+        # Each row's probabilities sum to 1, so evenly spread points on their running total draw labels for every row.
+        points = (np.arange(len(scores) * draws) + np.random.default_rng(0).random(len(scores) * draws)) / draws
+        rows, drawn = np.divmod(np.searchsorted(self.shifted(scores, bias).cumsum()[:-1], points), self.outputs)
+        offsets = max(
+            (bias + levelling * rarity for levelling in _LEVELLINGS),
+            key=lambda offsets: self.merit((scores * np.exp(offsets)).argmax(axis=1)[rows], drawn, settings.metric),
+        )
+        return replace(given, offsets=(offsets - offsets.mean()).round(3).tolist())
 
     def scores(self, logits: Any, calibration: Calibration) -> Any:
         scaled = logits / calibration.temperature
         return softmax(scaled, axis=1) if isinstance(logits, np.ndarray) else scaled.softmax(dim=1)
 
-    def decide(self, scores: np.ndarray, calibration: Calibration) -> np.ndarray:
-        return scores.argmax(axis=1)
+    def shifted(self, scores: Any, offsets: Sequence[float] | np.ndarray) -> Any:
+        if not len(offsets):
+            return scores
+        odds = scores * factors_like(scores, offsets)
+        return odds / odds.sum(1)[:, None]
+
+    def decide(self, scores: Any, calibration: Calibration) -> Any:
+        return self.shifted(scores, calibration.offsets).argmax(1)
 
     def certainty(self, scores: Any, calibration: Calibration) -> Any:
-        return scores.max(axis=1) if isinstance(scores, np.ndarray) else scores.amax(dim=1)
+        decided = self.decide(scores, calibration)[:, None]
+        found = np.take_along_axis(scores, decided, 1) if isinstance(scores, np.ndarray) else scores.gather(1, decided)
+        return found[:, 0]
 
     def doubts(self, scores: np.ndarray, targets: np.ndarray) -> np.ndarray:
         is_given = self.dense(targets) > 0
@@ -123,7 +151,12 @@ class SingleLabel(Classes):
             "mcc": float(ratio(above_chance, np.sqrt((rows**2 - said @ said) * (rows**2 - true @ true)))),
         }
 
-    def _brier_scores(self, scores: np.ndarray, targets: np.ndarray, metric: str | None) -> np.ndarray:
+    def _brier_scores(
+        self, scores: np.ndarray, targets: np.ndarray, metric: str | None, calibration: Calibration
+    ) -> np.ndarray:
+        if metric == "macro_f1" and calibration.offsets:
+            # With offsets it no longer matters which classes the model leans to, so all are made equally frequent.
+            scores = self.shifted(scores, self._bias(scores, targets) + self._rarity(targets))
         errors = (np.square(scores - self.dense(targets)).sum(axis=1) + (targets >= self.outputs)) / 2
         if metric == "macro_f1":
             weights = 1 / np.bincount(targets)[targets]

@@ -16,7 +16,7 @@ from cls_core.data.dataset import Dataset
 from cls_core.data.splitting import Partition
 from cls_core.runtime.device import Runtime
 from cls_core.runtime.errors import Diverged, WorkFailed
-from cls_core.scoring.problem import UNCALIBRATED, Calibration, HeldOut
+from cls_core.scoring.problem import Calibration, HeldOut
 from cls_core.tasks.catalogue import task_for
 from cls_core.tasks.interface import Batch, to_device
 from cls_core.training.adversarial import Passes
@@ -277,10 +277,8 @@ class Trainer:
 
     def calibration(self) -> Calibration:
         """Fitted on dev, else on leave-one-out predictions, else just what the config says."""
-        if held_out := self.held_out():
-            return held_out.calibration
-        asked = {name: getattr(self.settings, name) for name in asdict(UNCALIBRATED)}
-        return replace(UNCALIBRATED, **{name: value for name, value in asked.items() if value is not None})
+        held_out = self.held_out()
+        return held_out.calibration if held_out else self.problem.given_calibration(self.settings)
 
     def state_dict(self) -> dict[str, Any]:
         """What another trainer needs to go on from here. It holds between any two batches."""

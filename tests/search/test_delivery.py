@@ -4,9 +4,11 @@ from pathlib import Path
 
 import pytest
 
+from cls_core import load
 from cls_core.runtime.errors import WorkFailed
 from cls_core.runtime.files import read_folder
 from cls_core.tasks.saved_model import read_metrics
+from cls_core.train import train
 from cls_core.training.loop import Trainer
 from tests.tiny import command, write_texts
 from tune.search import search
@@ -60,3 +62,12 @@ def test_a_search_whose_trials_all_fail_after_a_screen_fails(write_space, withou
     with pytest.raises(WorkFailed, match="ZeroDivisionError"):
         search(write_space(screen=True), trials=10)
     assert command("cls_core.predict", "mlruns/studies/space/model", "--text", "owl") == 0
+
+
+def test_a_refit_keeps_the_offsets_that_were_fitted_on_dev_and_other_data_does_not(write_space, without_ray):
+    (write_texts(Path("data"), sizes=(300, 1, 100)) / "dev.csv").unlink()
+    result = search(write_space(SPACE, {"data.path": "data", "train.metric": "macro_f1"}, confirm=False), trials=2)
+    fitted = result.winner.outcome.calibration.offsets
+    assert result.best_config.data.fold_dev and any(fitted) and load(result.model_dir).calibration.offsets == fitted
+    other = train(result.model_dir.parent / "best_config.yaml", data=write_texts(Path("other")))
+    assert other.config.train.offsets is None and load(other.folder).calibration.offsets != fitted

@@ -1,12 +1,11 @@
 """How a candidate is trained again on other rows, where there may be no dev set to pick its weights."""
 
-from dataclasses import asdict
-from statistics import median
+import numpy as np
 
 from cls_core.config.fitted import marked_as_fitted
 from cls_core.data.dataset import Dataset
 from cls_core.data.splitting import Partition
-from cls_core.scoring.problem import UNCALIBRATED
+from cls_core.scoring.problem import UNCALIBRATED, Problem
 from tune.study.record import Study
 from tune.study.runs import Run
 from tune.study.space import Point
@@ -20,12 +19,15 @@ def at_best_epoch(candidate: Run) -> Point:
     return {"train.stop_epoch": round(best.epoch, 6), "train.stop_step": None} if best and best.progress < 1 else {}
 
 
-def _calibration(candidate: Run, study: Study) -> Point:
+def _calibration(candidate: Run, study: Study, problem: Problem) -> Point:
     """The median over its own run and those that trained it again."""
     runs = [run for run in study.runs.values() if candidate.name in (run.name, run.repeats) and run.best]
-    found = [asdict(run.outcome.calibration) for run in runs if run.outcome and run.outcome.calibration]
-    medians = {name: round(median(one[name] for one in found), 4) for name in (found[0] if found else ())}
-    return {f"train.{name}": value for name, value in medians.items() if value != getattr(UNCALIBRATED, name)}
+    found = [run.outcome.calibration for run in runs if run.outcome and run.outcome.calibration]
+    values = [[one.temperature, one.threshold, *one.offsets] for one in found or [UNCALIBRATED]]
+    temperature, threshold, *offsets = np.median(values, axis=0).round(4).tolist()
+    medians = {"temperature": temperature, "threshold": threshold}
+    fitted = {f"train.{name}": value for name, value in medians.items() if value != getattr(UNCALIBRATED, name)}
+    return {**fitted, "train.offsets": dict(zip(map(str, problem.names), offsets, strict=True))} if offsets else fitted
 
 
 def on_all_rows(candidate: Run, study: Study, dataset: Dataset, with_dev: bool) -> Point:
@@ -38,5 +40,7 @@ def on_all_rows(candidate: Run, study: Study, dataset: Dataset, with_dev: bool) 
     limits = {key: config.flat()[key] for key in ("train.max_steps", "train.stop_step")}
     fitted = {key: round(steps * growth) for key, steps in limits.items() if steps}
     if with_dev:
-        fitted.update({**at_best_epoch(candidate), **_calibration(candidate, study), "data.fold_dev": True})
+        fitted.update(
+            {**at_best_epoch(candidate), **_calibration(candidate, study, dataset.problem), "data.fold_dev": True}
+        )
     return {**point, **marked_as_fitted(candidate.base.replace(point), fitted, dataset.known.fingerprint)}
