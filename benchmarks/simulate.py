@@ -25,7 +25,6 @@ from benchmarks.simulation.world import (
 from cls_core.runtime.allocator import tune_memory
 from cls_core.runtime.patching import attribute
 from tune.planning import budget, costs
-from tune.stages import trials
 from tune.study.record import Study
 
 # A GPU's speed is a guess, and on purpose not the budget's own.
@@ -39,15 +38,12 @@ _SLOW = {"2 CPUs without bf16": Hardware(2, 0.4)}
 _CONSTANTS: list[tuple[Any, str, list[Any]]] = [
     (budget, "AUTO_SECONDS", [(60, 390)]),
     (budget, "MOST_STRETCH", [1]),
-    (budget, "CHOICE_SHARE", [1e-9, 1]),
     (budget, "GRACE", [0, 10]),
     (costs, "CORE_SPEED", [1e10, 1e12]),
     (costs, "GPU_SPEED", [1e11]),
     (costs, "THREAD_SCALING", [0, 1]),
     (costs, "SECONDS_PER_STEP", [0]),
     (costs, "SECONDS_PER_PARAMETER", [0]),
-    (trials, "SHORTLIST_GAP", [0, 1]),
-    (trials, "SHORTLIST_LENGTH", [4]),
 ]
 
 

@@ -19,13 +19,11 @@ from tune.study.runs import BASE, Run
 
 # `trials: auto` plans for a second for each square root of the data's bytes, within these limits.
 AUTO_SECONDS = (120, 780)
-# It takes at most this many times as long on slow workers, such as CPUs without bf16.
+# It takes at most this many times as long on slow workers. A CPU without bf16 is that much slower.
 MOST_STRETCH = 2.5
 # A search that starts from an earlier one has less left to find.
 SHARE_AFTER_A_STUDY = 0.5
-# The most of the planned time that is kept back for the rounds of the choice.
-CHOICE_SHARE = 1 / 3
-# The share of the planned time by which a run that has started may pass it.
+# The share of the planned time by which a started run may pass it: half of the tenth that a budget may be overrun.
 GRACE = 0.05
 # The seconds to start the workers, score test and write the report, which the study's clock does not count.
 _START_AND_END = 20
@@ -127,7 +125,7 @@ class Budget:
 
     def for_choice(self, *configs: RunConfig) -> float:
         """The seconds to keep back for all rounds, of which each lasts as long as the slowest of these."""
-        return min(len(self.plan.round_folds) * max(map(self._needs, configs)), CHOICE_SHARE * self.planned)
+        return len(self.plan.round_folds) * max(map(self._needs, configs))
 
     def admits(self, *runs: Run, then: float = 0.0) -> bool:
         """Whether the runs, side by side as far as the slots allow, leave `then` seconds of the planned time."""

@@ -15,8 +15,8 @@ CORE_SPEED, GPU_SPEED = 1e11, 1e13
 THREAD_SCALING = 0.68
 # However small the network, with its share of the evaluations. On a graph or a GPU this is most of the time.
 SECONDS_PER_STEP = 0.06
-# To load an encoder and send a model, whatever the data.
-SECONDS_PER_PARAMETER = 3e-8
+# To set a run up, load its encoder and send its model, whatever the data.
+SECONDS_PER_RUN, SECONDS_PER_PARAMETER = 0.5, 3e-8
 
 
 class CostModel:
@@ -31,11 +31,8 @@ class CostModel:
         cost, placement, train = self.plan.cost(config), self.placement, config.train
         speed = GPU_SPEED if placement.gpu else CORE_SPEED * (max(placement.cpu, 1) * slots) ** THREAD_SCALING
         steps = passes(config, rows) * rows / (train.batch_size or rows) if config.takes_steps else 0
-        return (
-            SECONDS_PER_PARAMETER * cost.parameters
-            + SECONDS_PER_STEP * steps
-            + cost.training_work_per_row * rows / speed
-        )
+        fixed = SECONDS_PER_RUN + SECONDS_PER_PARAMETER * cost.parameters
+        return fixed + SECONDS_PER_STEP * steps + cost.training_work_per_row * rows / speed
 
     def _timed(self) -> list[tuple[Run, float]]:
         """Each run that tells how much slower than guessed the workers are, with that factor."""

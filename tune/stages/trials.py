@@ -7,12 +7,10 @@ from tune.delivery import leader
 from tune.stages.agenda import Agenda, NoMoreTrials, Stage
 from tune.stages.sampling import Proposer
 from tune.study.runs import Policy, Run, State
+from tune.study.settings import Confirm
 from tune.study.space import Point
 
 _NAME = "model.name"
-# Fine-tuning seldom closes a wider gap in the frozen smooth score than this.
-SHORTLIST_GAP = 0.015
-SHORTLIST_LENGTH = 2
 _BASE = Policy(may_win=True, keeps_weights="always", keeps_state=True)
 _TRIAL = Policy(may_win=True, prunable=True, keeps_weights="if_best", keeps_state=True)
 
@@ -53,14 +51,12 @@ class Tune(Stage):
         screens = [screen for screen in self.study.ranked(self.study.screens) if screen.encoder in choices]
         if _NAME in start or not screens:
             return [space.point_near(start)]
-        trials = [
-            (screen.merit[0], self._trial(space.point_near({**_findings(screen), **start}))) for screen in screens
-        ]
+        trials = [self._trial(space.point_near({**_findings(screen), **start})) for screen in screens]
         # By the time that was left after the screen, so that the shortlist does not shrink as trials use it up.
         screened_at = max(screen.outcome.study_seconds for screen in screens if screen.outcome)
-        found = [(merit, trial) for merit, trial in trials if budget.would_have_admitted(trial, screened_at)]
-        found = found or [min(trials, key=lambda pair: budget.needs(pair[1]))]
-        return [trial.point for merit, trial in found[:SHORTLIST_LENGTH] if merit >= found[0][0] - SHORTLIST_GAP]
+        found = [t for t in trials if budget.would_have_admitted(t, screened_at)] or [min(trials, key=budget.needs)]
+        # One encoder for each trial that can become a finalist.
+        return [trial.point for trial in found[: (self.study.settings.confirm or Confirm()).top]]
 
     def _starts(self) -> Iterator[Point]:
         """The first on every encoder of its shortlist, then the others on their best, then the rest."""
