@@ -160,7 +160,7 @@ def quantise(model: Exportable, out: Path, checks: Checks) -> Quantised:
     split, problem = checks.scored, checks.problem
     assert isinstance(split.inputs, Texts)
     # The graph has applied the offsets already.
-    plain, small, calibration = out / GRAPH, out / f"int8-{GRAPH}", replace(model.description.calibration, offsets=())
+    plain, small, calibration = out / GRAPH, out / f"int8-{GRAPH}", replace(model.description.calibration, offsets=[])
     plain_scores, _ = _run(plain, checks.choosing)
     for form in FORMS:
         write_int8(plain, small, form)

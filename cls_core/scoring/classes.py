@@ -107,7 +107,7 @@ class Classes(Problem):
         return np.log(chances / (1 - chances))
 
     def given_calibration(self, settings: Train) -> Calibration:
-        offsets = self._in_order(settings.offsets, 0.0).tolist() if settings.offsets else ()
+        offsets = self._in_order(settings.offsets, 0.0).tolist() if settings.offsets else []
         return Calibration(settings.temperature or 1.0, settings.threshold or UNCALIBRATED.threshold, offsets)
 
     def calibrate(self, logits: np.ndarray, targets: np.ndarray, settings: Train) -> Calibration:

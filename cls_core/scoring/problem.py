@@ -26,7 +26,7 @@ class Calibration:
     temperature: float
     threshold: float
     # One for each class, or none. They move the decisions, and leave the probabilities as they are.
-    offsets: Sequence[float] = ()
+    offsets: list[float] = field(default_factory=list)
 
 
 UNCALIBRATED = Calibration(1.0, 0.5)

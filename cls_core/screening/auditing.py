@@ -72,7 +72,7 @@ def _doubts(trainer: Trainer) -> tuple[np.ndarray, np.ndarray]:
         scores = problem.scores(logits.astype(float), calibration)
         doubts = problem.doubts(scores, known.targets)
         trust[: len(known)] = np.clip(2 * (1 - doubts), _LEAST_TRUST, 1)
-    return doubts, problem.decide(scores, replace(calibration, offsets=()))
+    return doubts, problem.decide(scores, replace(calibration, offsets=[]))
 
 
 def audit_rows(config: TextConfig, asked: set[str]) -> Audit:

@@ -84,7 +84,7 @@ def test_shifting_the_scores_equals_shifting_the_logits(chance, problem):
     logits, calibration = 3 * chance.normal(size=(9, 4)), Calibration(1, 0.3, chance.normal(size=4).tolist())
     scores, moved = (problem.scores(values, calibration) for values in (logits, logits + calibration.offsets))
     np.testing.assert_allclose(problem.shifted(scores, calibration.offsets), moved)
-    assert np.array_equal(problem.decide(scores, calibration), problem.decide(moved, replace(calibration, offsets=())))
+    assert np.array_equal(problem.decide(scores, calibration), problem.decide(moved, replace(calibration, offsets=[])))
     np.testing.assert_allclose(
         problem.certainty(torch.from_numpy(scores), calibration), problem.certainty(scores, calibration)
     )
@@ -106,7 +106,7 @@ def test_every_runtime_gives_the_labels_of_the_offsets(text_run, texts, kind):
     train(data=texts(kind), overrides={**text_run, "train.offsets": {favoured: 2}, "train.temperature": 3})
     model, inputs = cls_core.load("model"), [sentence(chance, [chance.choice(list(TOPICS))]) for _ in range(60)]
     predictions, problem = model.predict(inputs, top_k=2), model.problem
-    labels, without = [row["label"] for row in predictions], replace(model.calibration, offsets=())
+    labels, without = [row["label"] for row in predictions], replace(model.calibration, offsets=[])
 
     def spelled(scores):
         return [problem.spell(decision) for decision in problem.decide(scores, without)]

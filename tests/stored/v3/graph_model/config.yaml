@@ -1,0 +1,66 @@
+format_version: 3
+task: graph
+data:
+  path: /example/graph
+  encoding: null
+  problem: null
+  dev_fraction: null
+  sample_rows: null
+  fold_dev: false
+  positive: null
+  neighbours: 7
+  wl_rounds: 1
+model:
+  encoder: bert
+  reach: 64
+  head_init: random
+  hidden_size: 8
+  feed_forward_size: 8
+  layers: 1
+  heads: 2
+  dropout: 0.5
+  attention_dropout: 0.3
+  feature_dropout: 0.0
+  smoothing: 0.5
+  residual: graph_raw
+train:
+  lr: 0.01
+  head_lr: null
+  layer_decay: 1.0
+  weight_decay: 0.0005
+  warmup: 0.0
+  epochs: 5
+  max_steps: null
+  stop_step: null
+  stop_epoch: null
+  batch_size: null
+  grad_accum: 1
+  max_grad_norm: null
+  evals_per_epoch: 1
+  metric: null
+  smooth: false
+  patience: null
+  class_weights: none
+  contrastive: 0.0
+  optimizer: adam
+  schedule: constant
+  temperature: null
+  threshold: null
+  offsets: null
+  seed: 0
+  precision: fp32
+  threads: 1
+  device: auto
+  fast: true
+  self_training: 1.0
+  keep_class_shares: false
+adversarial:
+  method: none
+  epsilon: 1.0
+  alpha: 0.3
+  steps: 3
+  prob: 1.0
+fitted:
+  asked: {}
+  to: null
+working_folder: /example

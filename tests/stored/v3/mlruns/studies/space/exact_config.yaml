@@ -1,0 +1,92 @@
+format_version: 3
+task: text
+data:
+  path: /example/data
+  encoding: null
+  problem: null
+  dev_fraction: null
+  sample_rows: null
+  fold_dev: true
+  positive: null
+  train: null
+  dev: null
+  test: null
+  test_fraction: null
+  text: null
+  label: null
+  group: null
+  time: null
+  weight: null
+  header: null
+  label_separator: null
+  no_label: null
+  similar_labels: refuse
+  outliers: refuse
+  first_class: null
+  sheet: null
+  split_version: 2
+  label_names: false
+  max_len: 128
+  truncation: head
+  max_chunks: 8
+model:
+  name: /example/encoder
+  revisions: {}
+  prefix: null
+  pooling: auto
+  pool_layers:
+  - -1
+  chunk_pooling: mean
+  head: kernel
+  head_init: probe
+  dropout: 0.1
+  encoder_dropout: null
+  layers: null
+  pretrained: true
+  heads: null
+train:
+  lr: 0.01
+  head_lr: 0.001
+  layer_decay: 1.0
+  weight_decay: 0.01
+  warmup: 0.1
+  epochs: 3
+  max_steps: null
+  stop_step: null
+  stop_epoch: null
+  batch_size: 16
+  grad_accum: 1
+  max_grad_norm: 1.0
+  evals_per_epoch: 1
+  metric: macro_f1
+  smooth: true
+  patience: 3
+  class_weights: none
+  contrastive: 0.0
+  optimizer: adamw
+  schedule: linear
+  temperature: 2.5976
+  threshold: null
+  offsets:
+    bird: -0.122
+    fruit: 0.1035
+    tool: 0.018
+  seed: 0
+  precision: fp32
+  threads: 1
+  device: cpu
+  fast: true
+  freeze: 0
+adversarial:
+  method: none
+  epsilon: 1.0
+  alpha: 0.3
+  steps: 3
+  prob: 1.0
+fitted:
+  asked:
+    data.fold_dev: false
+    train.temperature: null
+    train.offsets: null
+  to: 3c4d6c44b6a5762f
+working_folder: /example
