@@ -8,7 +8,7 @@ from pathlib import Path
 from cls_core.config.schema import REVISIONS, ConfigT, TextConfig
 from cls_core.config.sections import AUTO
 from cls_core.data.dataset import Inputs
-from cls_core.encoders.catalogue import candidate_encoders
+from cls_core.encoders.catalogue import general_encoders
 from cls_core.runtime.files import digest, file_digest
 
 
@@ -18,7 +18,7 @@ def with_encoder(config: ConfigT, inputs: Inputs, others: Iterable[str] = ()) ->
 
     if not isinstance(config, TextConfig):
         return config
-    own = candidate_encoders(inputs)[0] if config.model.name == AUTO else config.model.name
+    own = general_encoders(inputs)[0] if config.model.name == AUTO else config.model.name
     revisions = dict(config.model.revisions)
     for name in dict.fromkeys([own, *others]):
         if name not in (AUTO, *revisions) and not Path(name).is_dir():

@@ -13,6 +13,8 @@ from sentence_transformers.sentence_transformer import modules
 
 import cls_core
 from cls_core.config.files import load_config
+from cls_core.data.texts import Texts
+from cls_core.encoders import catalogue
 from cls_core.export import export_hf, export_onnx
 from cls_core.runs import training_run
 from cls_core.runtime.errors import InputError
@@ -36,6 +38,62 @@ def test_a_training_that_names_no_encoder_gets_one_for_its_language(text, expect
     monkeypatch.setattr(training_run, "prepare_dataset", lambda dataset, _: dataset)
     monkeypatch.setattr("transformers.utils.cached_file", lambda *_: "commit/config.json")
     assert training_run.prepared(load_config(None, {}, "rows.csv"))[0].model.name == expected
+
+
+def screened(*columns):
+    found = catalogue.candidate_encoders(Texts(tuple([text] * 5 for text in columns)))
+    return [Path(name).name for name in found.names[: found.most]]
+
+
+@pytest.fixture
+def token_counts(monkeypatch):
+    """Tokens a word, by a part of the encoder's name. A tokenizer that is not listed must not be fetched."""
+    counts = {"MiniLM": 1.1}
+    monkeypatch.setattr(catalogue, "tokens_per_word", lambda name, _: next(counts[k] for k in counts if k in name))
+    return counts
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("Where is the parcel that you sent?", "e5-base-v2"),
+        ("@shop where is the parcel that you sent?", "twitter-roberta-base-2022-154m"),
+        ("我的包裹在哪里", "bert-base-chinese"),
+        ("Где моя посылка, которую вы отправили", "ruBert-base"),
+        ("Ich habe meine Bestellung nicht erhalten", "gbert-base"),
+        ("Je n'ai pas encore reçu ma commande", "camembert-base"),
+        ("मेरा पार्सल अभी तक नहीं आया है", "muril-base-cased"),
+        ("東京駅前道路の大型車両", "modernbert-ja-130m"),
+        ("Tôi chưa nhận được gói hàng của mình", "multilingual-e5-base"),
+    ],
+)
+def test_the_encoder_after_the_default_follows_the_language_and_the_domain(text, expected, token_counts):
+    assert screened(text)[1] == expected
+
+
+def test_every_language_of_the_catalogue_can_be_detected():
+    listed = {code for entry in catalogue.entries() if entry.languages != "many" for code in entry.languages}
+    assert len(listed) > 20 and listed <= set(catalogue._detector().nb_classes)
+
+
+def test_pairs_add_cross_encoders_and_keep_the_best_general_ones(token_counts):
+    text = "Where is the parcel that you sent?"
+    assert set(screened(text, text)) >= {"nli-MiniLM2-L6-H768", *screened(text)[:3]}
+    assert "nli-MiniLM2-L6-H768" not in screened(text)
+
+
+@pytest.mark.parametrize(
+    ("medical", "scientific", "expected"),
+    [(1.1, 1.2, "BiomedNLP"), (1.3, 1.2, "scibert"), (np.inf, 1.2, "scibert"), (1.6, np.inf, "e5-base")],
+)
+def test_technical_words_bring_the_encoder_whose_tokenizer_fits_them_best(token_counts, medical, scientific, expected):
+    token_counts.update({"MiniLM": 1.5, "Biomed": medical, "scibert": scientific})
+    assert screened("The drug inhibits the phosphorylation of this kinase")[1].startswith(expected)
+
+
+def test_the_fit_of_a_tokenizer_is_counted_without_its_special_tokens(encoder):
+    assert catalogue.tokens_per_word(encoder(), ["the", "the the"]) == 1.5
+    assert catalogue.tokens_per_word("./missing", ["the"]) == np.inf
 
 
 def sentence_encoder(source, mode, widths=()):

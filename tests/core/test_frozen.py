@@ -17,7 +17,6 @@ from cls_core.config.files import load_config
 from cls_core.config.sections import Train
 from cls_core.data.dataset import Split
 from cls_core.data.texts import Texts
-from cls_core.encoders.catalogue import candidate_encoders
 from cls_core.scoring.regression import Regression
 from cls_core.screening.variants import FROZEN, screen_encoder, screen_rows
 from cls_core.tasks.catalogue import read_dataset
@@ -142,21 +141,6 @@ def test_repeated_texts_do_not_flatter_the_screen(text_run):
     config = load_config(None, {**text_run, **FROZEN}, "noise.csv")
     sample = (whole := read_dataset(config)).only(screen_rows(whole, config.replace({"data.fold_dev": True})))
     assert screen_encoder(config, sample, {}, Cache(), lambda: None)[0].metrics["accuracy"] < 0.75
-
-
-@pytest.mark.parametrize(
-    ("text", "expected"),
-    [
-        ("Where is the parcel that you sent?", "all-mpnet-base-v2"),
-        ("我的包裹在哪里", "bert-base-chinese"),
-        ("Где моя посылка", "xlm-roberta-base"),
-        ("Wo ist mein Paket", "paraphrase-multilingual-mpnet-base-v2"),
-        ("Ich habe meine Bestellung nicht erhalten", "gbert-base"),
-        ("東京駅前道路の大型車両", "xlm-roberta-base"),
-    ],
-)
-def test_candidates_follow_the_language(text, expected):
-    assert expected in [Path(name).name for name in candidate_encoders(Texts(([text] * 5,)))]
 
 
 def test_an_encoders_own_prefix_is_used_and_saved(text_run):

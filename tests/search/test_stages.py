@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 import cls_core
 from benchmarks.generated_graph import write_graph
+from cls_core.encoders.catalogue import Candidates
 from cls_core.runtime.errors import InputError, Problems
 from cls_core.tasks.catalogue import read_dataset
 from cls_core.train import train
@@ -35,7 +36,8 @@ SPACE = {"model.name": "screen", "train.lr": {"low": 1e-3, "high": 1e-2}, "train
 
 @pytest.fixture(autouse=True)
 def _tiny_candidates(encoder, monkeypatch):
-    monkeypatch.setattr(encoders, "candidate_encoders", lambda _: [encoder(), "./missing", encoder("mpnet")])
+    names = [encoder(), "./missing", encoder("mpnet"), encoder("roberta")]
+    monkeypatch.setattr(encoders, "candidate_encoders", lambda _: Candidates(names, 2))
 
 
 def without_dev(kind="single_label", sizes=(80, 1, 30)):
@@ -219,3 +221,9 @@ def test_base_on_german_text_reads_german(monkeypatch):
     )
     chosen = encoders.choose_encoders(file, read_dataset(file.space.base), None)
     assert "multilingual" in chosen.space.base.model.name
+
+
+def test_a_list_of_encoders_can_add_to_the_catalogues(write_space, encoder):
+    own = encoder("distilbert")
+    plan = make_plan(Request(write_space(SPACE, screen=[own, "auto", encoder()])), local=True)
+    assert plan.definition.encoders == [own, encoder(), encoder("mpnet")] and "missing" in plan.notes[0]

@@ -6,7 +6,7 @@ from cls_core.config.files import anchor_path
 from cls_core.config.schema import REVISIONS, RunConfig, TextConfig
 from cls_core.config.sections import AUTO
 from cls_core.data.dataset import Dataset
-from cls_core.encoders.catalogue import candidate_encoders
+from cls_core.encoders.catalogue import Candidates, candidate_encoders, describe_download
 from cls_core.encoders.hub import is_downloaded, with_encoder
 from cls_core.runtime.cli import say
 from cls_core.runtime.errors import InputError
@@ -28,7 +28,8 @@ class Encoders:
     downloaded_bytes: int = 0
 
 
-def _wanted(file: SearchFile, base: RunConfig, dataset: Dataset) -> list[str]:
+def _wanted(file: SearchFile, base: RunConfig) -> list[str]:
+    """Among them, `auto` stands for the catalogue's choice."""
     asked = file.settings.screen
     if asked is False or (asked is None and not file.asks_for_screen):
         return []
@@ -37,10 +38,9 @@ def _wanted(file: SearchFile, base: RunConfig, dataset: Dataset) -> list[str]:
             raise InputError("search.screen needs texts and a pretrained encoder. Remove it.")
         return []
     if isinstance(asked, list):
-        return [anchor_path(_NAME, name, file.path.parent) for name in asked]
-    if file.asks_for_screen and _NAME not in file.pinned:
-        return candidate_encoders(dataset.train.inputs)
-    return file.space.choices(_NAME) or [base.model.name]
+        return [name if name == AUTO else anchor_path(_NAME, name, file.path.parent) for name in asked]
+    is_left_open = file.asks_for_screen and _NAME not in file.pinned
+    return [AUTO] if is_left_open else file.space.choices(_NAME) or [base.model.name]
 
 
 def _why_unusable(config: RunConfig, dataset: Dataset) -> str | None:
@@ -59,23 +59,26 @@ def choose_encoders(file: SearchFile, dataset: Dataset, stored: Definition | Non
         name = stored.base[_NAME] if base.flat()[_NAME] == AUTO else base.flat()[_NAME]
         base = base.replace({_NAME: name, REVISIONS: {**stored.base[REVISIONS], **base.flat()[REVISIONS]}})
     base = with_encoder(base, inputs)
-    names, wanted, notes, downloaded = [], _wanted(file, base, dataset), [], 0
-    if wanted and stored and stored.encoders:
-        names, wanted = stored.encoders, []
+    wanted, notes, downloaded = _wanted(file, base), [], 0
+    names = list(stored.encoders) if wanted and stored else []
     is_screened = file.asks_for_screen and _NAME not in file.pinned
     searched = [] if is_screened else file.space.choices(_NAME)
     if AUTO in searched:
         raise InputError("space: model.name cannot have auto among its choices. Name the encoders, or write `screen`.")
-    base = with_encoder(base, inputs, [*names, *wanted, *searched])
-    for name in wanted:
-        config, is_new = base.replace({_NAME: name}), not is_downloaded(name)
-        if is_new:
-            say(f"Downloading {name}.")
-        if reason := _why_unusable(config, dataset):
-            notes.append(f"Skipped {name}: {reason}.")
-            continue
-        names.append(name)
-        downloaded += is_new * 4 * task_for(config).cost(config, dataset).parameters
+    base = with_encoder(base, inputs, [*names, *searched])
+    for entry in [] if names else wanted:
+        candidates = candidate_encoders(inputs) if entry == AUTO else Candidates([entry], 1)
+        room = len(names) + candidates.most
+        for name in (name for name in candidates.names if name not in names and len(names) < room):
+            if is_new := not is_downloaded(name):
+                say(describe_download(name))
+            config = with_encoder(base.replace({_NAME: name}), inputs)
+            if reason := _why_unusable(config, dataset):
+                notes.append(f"Skipped {name}: {reason}.")
+                continue
+            names.append(name)
+            base = config.replace({_NAME: base.flat()[_NAME]})
+            downloaded += is_new * 4 * task_for(config).cost(config, dataset).parameters
 
     dimensions = file.space.dimensions
     if is_screened:

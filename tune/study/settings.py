@@ -60,7 +60,8 @@ class SearchSettings(Section):
     time_budget: Positive | None = None
     """Time for all stages, over all starts of the study: `90s`, `30m`, `1h30m`, or seconds."""
     screen: bool | Annotated[list[str], Field(min_length=1)] | None = None
-    """Score frozen encoders first: `true`, `false`, or a list of them. Left out: where the space has
+    """Score frozen encoders first: `true`, `false`, or a list of them, in which `auto` stands for
+    the catalogue's choice. Left out: where the space has
     `model.name: screen`."""
     start: list[dict[str, Any]] = []  # noqa: RUF012
     """Values of searched keys to try first, in order. The other keys take the screen's best, or base's value."""

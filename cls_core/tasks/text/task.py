@@ -16,7 +16,7 @@ from cls_core.data.dataset import Columns, Dataset, Inputs, Split
 from cls_core.data.migrations import read_by_its_rules
 from cls_core.data.reading import Source, read_labelled_texts, read_texts
 from cls_core.data.texts import Texts, texts_from_values
-from cls_core.encoders.catalogue import candidate_encoders
+from cls_core.encoders.catalogue import general_encoders
 from cls_core.runtime.errors import InputError, Problems
 from cls_core.runtime.files import digest
 from cls_core.scoring.problem import Problem
@@ -67,7 +67,7 @@ def _unknown_share(backbone: Backbone, tokens: Sequence[Tokens], rows: int) -> f
 def _check_vocabulary(backbone: Backbone, dataset: Dataset) -> None:
     share = _unknown_share(backbone, _tokenized(backbone, dataset)[1], len(dataset.known))
     if share > _MAX_UNKNOWN_SHARE:
-        others = [name for name in candidate_encoders(dataset.train.inputs) if name != backbone.name]
+        others = [name for name in general_encoders(dataset.train.inputs) if name != backbone.name]
         raise InputError(
             f"model.name: the tokenizer of {backbone.name} knows too little of this data: {share:.0%} of the "
             f"tokens are unknown. Use a model for its language, such as --set model.name={' or '.join(others[:2])}"
