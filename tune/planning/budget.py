@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from statistics import fmean
 
@@ -127,10 +127,11 @@ class Budget:
         """The seconds to keep back for all rounds, of which each lasts as long as the slowest of these."""
         return len(self.plan.round_folds) * max(map(self._needs, configs))
 
-    def admits(self, *runs: Run, then: float = 0.0) -> bool:
-        """Whether the runs, side by side as far as the slots allow, leave `then` seconds of the planned time."""
+    def admits(self, *runs: Run, then: float = 0.0, beside: Iterable[Run] = ()) -> bool:
+        """Whether the runs, sharing the slots with those `beside` them, leave `then` seconds of the planned time."""
         seconds = list(map(self.needs, runs))
-        return not self.is_over and self.seconds + max(*seconds, sum(seconds) / self.slots) + then <= self.planned
+        shared = (sum(seconds) + sum(map(self.needs, beside))) / self.slots
+        return not self.is_over and self.seconds + max(*seconds, shared) + then <= self.planned
 
     def would_have_admitted(self, run: Run, at: float) -> bool:
         """Whether the run and its delivery fitted at that reading of the clock or, without a plan, the usual time."""
@@ -139,6 +140,8 @@ class Budget:
 
     def time_for(self, run: Run) -> float:
         """How long a run that starts now may take. A trial must leave the time to deliver it."""
+        if run.policy.is_retried:
+            return (self.limit or math.inf) * (1 + GRACE) - self.seconds  # cut short, a final run is of no use
         end = self.planned * (1 + GRACE) - self.for_delivery(run.config) if run.policy.prunable else math.inf
         return min(self.limit or math.inf, end) - self.seconds
 

@@ -117,8 +117,8 @@ class Choose(Stage):
         waiting = sorted((run for run in wanted if run.name not in running), key=budget.needs, reverse=True)
         # A round that has begun is finished, since half of one is of no use.
         has_begun = any(self._stored(finalists[n], index) for n in standing.open if finalists[n].config.takes_steps)
-        delivery = budget.for_delivery(finalists[standing.leader].config)
-        if waiting and not budget.is_over and (has_begun or budget.admits(*waiting, then=delivery)):
+        delivery, busy = budget.for_delivery(finalists[standing.leader].config), study.unfinished()
+        if waiting and not budget.is_over and (has_begun or budget.admits(*waiting, then=delivery, beside=busy)):
             return waiting[0]
         if running:
             return None
