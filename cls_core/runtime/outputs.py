@@ -4,7 +4,7 @@ import os
 import shutil
 import sys
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -15,12 +15,15 @@ from cls_core.runtime.files import PARTIAL_SUFFIX, digest, file_digest, flush, n
 
 
 @contextmanager
-def _own_draft(path: Path) -> Iterator[Path]:
-    """No other command has the same one."""
+def _own_draft(path: Path, create: Callable[[Path], None]) -> Iterator[Path]:
+    """An empty file or folder that no other command has, with the permissions of what it is to replace."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name[:100]}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
     try:
         with naming_disk_errors(path):
+            create(draft)
+            if path.exists():
+                shutil.copymode(path, draft)
             yield draft
     finally:
         remove(draft)
@@ -56,10 +59,7 @@ def check_output_file(path: Path, option: str, source: str | Path | None = None)
 def output_file(path: Path, option: str) -> Iterator[Path]:
     """Yield a path to write at. It takes `path`'s place, and its permissions, if the block ends well."""
     target = path.resolve()
-    with _own_draft(target) as draft:
-        draft.touch()
-        if target.exists():
-            shutil.copymode(target, draft)
+    with _own_draft(target, Path.touch) as draft:
         yield draft
         flush(draft)
         # Again, since the file may have appeared or been edited meanwhile.
@@ -79,10 +79,7 @@ def output_folder(path: Path, option: str) -> Iterator[Path]:
     target = path.resolve()
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise refusal
-    with _own_draft(target) as draft:
-        draft.mkdir()
-        if target.exists():
-            shutil.copymode(target, draft)
+    with _own_draft(target, Path.mkdir) as draft:
         yield draft
         flush(draft)
         try:
