@@ -20,7 +20,7 @@ def load(model_dir: str | Path, *, device: str = "auto", precision: str = "auto"
 
     Args:
         model_dir: A folder that `train`, `distill` or a search wrote.
-        device: `cpu`, `cuda`, `cuda:N` or `mps`. `auto` takes the best that works.
+        device: `cpu`, `cuda`, `cuda:N` or `mps`. `auto` takes a usable CUDA card, and otherwise the CPU.
         precision: `fp32`, `bf16` or `fp16`. `auto` takes the training's where that is native, and otherwise fp32.
     """
     from cls_core.prediction.predictor import Predictor

@@ -3,7 +3,7 @@
 #
 # languages    ISO 639 codes, or `many`
 # millions     of parameters
-# licence      as its model card gives it
+# licence      a guide only; its model card decides
 # domain       `science` or `social`, if it was trained on such texts
 # pairs        whether it was trained to compare two texts
 # embeds       whether it was trained to give sentence vectors
