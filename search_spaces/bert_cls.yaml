@@ -32,7 +32,7 @@ search:
     # A large encoder diverges at the rates that suit the others.
     - {when: {min_width: 1024}, model.head: linear, model.pool_layers: [-1], train.lr: 3e-5, train.freeze: 0.25}
     # Thousands of rows of classes. A narrow encoder takes a higher rate, and a wide one as many layers as time allows.
-    - {<<: &classes {model.head: kernel, model.pool_layers: top, model.encoder_dropout: 0.0},
+    - {<<: &classes {model.head: kernel, model.pool_layers: top, model.pooling: mean, model.encoder_dropout: 0.0},
        when: {<<: &thousands {min_rows: 1500, max_rows: 20000, min_labels: 2}, max_width: 512},
        train.lr: 2.5e-4, train.freeze: 0.25}
     - {<<: *classes, when: &wide {<<: *thousands, min_width: 513}, train.lr: 7e-5, train.freeze: 0.25}

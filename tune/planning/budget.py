@@ -41,6 +41,8 @@ LONGEST_TRIAL = 0.2
 _MOST_JOINED, _FEWEST_SLOTS, _ENOUGH_SLOTS = 8, 4, 16
 # Of two slots' planned time, what base gets in a race. Its runs take longer than expected about as often as not.
 BASE_SHARE = 0.11
+# Of a race's time, the least that its trials on a sample take.
+_LEAST_FOR_TRIALS = 0.15
 _TRIALS_PER_FINALIST, _MOST_FOR_LUCK = 12, 5
 # Cards are shared once so many trials have been measured on them.
 _MEASURED_TRIALS = 3
@@ -219,6 +221,10 @@ class Budget:
         """The seconds to train it on all the rows that it would be delivered on, by default at its own width."""
         final = config.replace({**ALL_ROWS, "data.fold_dev": self.plan.refits})
         return self._needs(final, slots=slots or self.width(config))
+
+    def could_deliver(self, config: RunConfig) -> bool:
+        """Whether the planned time has room for it on all rows and on test, after the trials on a sample."""
+        return self.seconds + self.on_all_rows(config) + self.for_test(config) <= (1 - _LEAST_FOR_TRIALS) * self.planned
 
     def _final_seconds(self, config: RunConfig, slots: int | None = None) -> float:
         return self.on_all_rows(config, slots) if config.data.sample_rows or self.plan.refits else 0.0

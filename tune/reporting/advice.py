@@ -76,9 +76,10 @@ def untuned_encoder_advice(study: Study) -> str:
     """A search that plans its own time passes over the encoders that are too slow for it."""
     searched, tuned = study.space.choices("model.name") or (), {trial.encoder for trial in study.trials}
     best = [run.encoder for run in study.ranked(study.screens)[:1] if run.encoder in searched]
-    if study.settings.trials != "auto" or not best or best[0] in tuned:
-        return ""
-    return f"{best[0]} screened best, but there was no time to tune it. Give a longer search.time_budget."
+    unscreened = [name for name in study.definition.encoders if all(run.encoder != name for run in study.screens)]
+    causes = [f"{name} screened best, but there was no time to tune it." for name in best if name not in tuned]
+    causes += [f"There was no time for {listing(unscreened)}."] if unscreened else []
+    return " ".join([*causes, "Give a longer search.time_budget."]) if causes and study.settings.trials == "auto" else ""
 
 
 def short_base_advice(study: Study, conclusion: Conclusion) -> str:

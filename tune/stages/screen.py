@@ -30,6 +30,11 @@ class Screen(Stage):
         run = self._next_run()
         return run and replace(run, latency_ms=self.plan.latency(run.config, self.study.candidates))
 
+    def _is_worth_its_time(self, run: Run) -> bool:
+        """In a race, an encoder that is too slow even while frozen can never win. The first gives a model anyway."""
+        is_first = run.encoder == self.study.definition.encoders[0]
+        return not self.plan.races or (is_first and run.is_screen) or self.budget.could_deliver(run.config)
+
     def _next_run(self) -> Run | None:
         study, budget = self.study, self.budget
         if budget.is_over and study.runs:
@@ -39,7 +44,8 @@ class Screen(Stage):
         # It takes a sample of its own, which may be larger than the trials'.
         frozen.update(ALL_ROWS if self.plan.races else {})
         names = (name for name in study.definition.encoders if self._name("screen", name) not in study.runs)
-        if waiting := [self._run("screen", {"model.name": name, **frozen}) for name in names]:
+        waiting = [self._run("screen", {"model.name": name, **frozen}) for name in names]
+        if waiting := [] if study.conclusion() else list(filter(self._is_worth_its_time, waiting)):
             return next(filter(budget.admits, waiting), None) or min(waiting, key=budget.needs)
         if any(not run.outcome for run in study.screens):
             return None
@@ -47,6 +53,7 @@ class Screen(Stage):
             if self._name("frozen", screen.encoder) in study.runs:
                 return None
             point = {key: value for key, value in screen.settings.items() if key not in ALL_ROWS}
-            if budget.admits(run := self._run("frozen", {**point, "data.fold_dev": False})):
+            run = self._run("frozen", {**point, "data.fold_dev": False})
+            if budget.admits(run) and self._is_worth_its_time(run):
                 return run
         return None
