@@ -55,7 +55,7 @@ def precision(data: Path) -> Iterator[Figure]:
     right, precisions, gaps = outcomes.predicted == rows.targets, [], []
     for seed in range(10):
         held, new = np.split(np.random.default_rng(seed).permutation(len(rows)), [len(dataset.dev)])
-        rule = Acceptance.of(outcomes.take(held), right[held]).rule(0.95)
+        rule = Acceptance.of(outcomes.take(held), right[held]).limits(0.95)
         accepted = rule.accepts(outcomes.certainty[new], outcomes.familiarity[new])
         running = np.cumsum(right[new][np.argsort(-outcomes.certainty[new])]) / np.arange(1, len(new) + 1)
         precisions.append(right[new][accepted].mean())

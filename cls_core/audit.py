@@ -1,4 +1,4 @@
-"""Find the rows whose labels are likely wrong: `python -m cls_core.audit`, or the function `audit`."""
+"""Find the rows whose labels are likely wrong: `clstune audit`, or the function `audit`."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from cls_core.runtime.cli import add_set_option, run_command, say
+from cls_core.runtime.cli import add_set_option, command_parser, run_command, say
 from cls_core.runtime.errors import InputError, listing
 from cls_core.runtime.terminal import format_table
 
@@ -60,14 +60,11 @@ def format_audit(found: Audit) -> str:
 
 def _main(arguments: argparse.Namespace) -> None:
     from cls_core.config.files import parse_assignments
-    from cls_core.data.formats.writing import write_csv
-    from cls_core.runtime.outputs import check_output_file
+    from cls_core.data.formats.writing import check_csv_file, write_csv
 
     out = Path(arguments.out) if arguments.out else None
     if out:
-        check_output_file(out, "--out", arguments.data)
-        if out.suffix.lower() != ".csv":
-            raise InputError(f"--out {out}: an audit is written as CSV. Give a name that ends in .csv.")
+        check_csv_file(out, "--out", arguments.data)
     found = audit(arguments.data, overrides=parse_assignments(arguments.set))
     if out:
         write_csv(out, "--out", list(dict.fromkeys(name for row in found.rows for name in row)), found.rows)
@@ -76,8 +73,10 @@ def _main(arguments: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(
-        prog="python -m cls_core.audit", description="Rank the labelled rows by how doubtful their labels are."
+    parser = command_parser(
+        "cls_core.audit",
+        "Rank the labelled rows by how doubtful their labels are.",
+        "--data tickets.csv --out doubts.csv",
     )
     parser.add_argument("--data", required=True, metavar="PATH", help="one file, or a folder of splits")
     parser.add_argument("--out", metavar="FILE", help="write every row to this CSV file, the most doubtful first")

@@ -1,8 +1,8 @@
-"""Prove this machine: `python -m cls_core.check`."""
+"""Prove this machine: `clstune check`."""
 
 import argparse
 
-from cls_core.runtime.cli import run_command
+from cls_core.runtime.cli import command_parser, run_command
 
 
 def _main(arguments: argparse.Namespace) -> None:
@@ -17,9 +17,11 @@ def _main(arguments: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(
-        prog="python -m cls_core.check",
-        description="Run every default path on random encoders, against the CPU's results, and time a training.",
+    parser = command_parser(
+        "cls_core.check",
+        "Run every default path on random encoders, against the CPU's results, and time a training.",
+        "",
+        "--device cuda:1",
     )
     parser.add_argument("--device", default="auto", help="auto, cpu, cuda, cuda:N or mps")
     parser.add_argument("--precision", default="auto", choices=["auto", "fp32", "bf16", "fp16"])

@@ -1,4 +1,4 @@
-"""Train a small model on a larger one's predictions: `python -m cls_core.distill`, or the function `distill`."""
+"""Train a small model on a larger one's predictions: `clstune distill`, or the function `distill`."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cls_core import load
-from cls_core.runtime.cli import add_set_option, run_command, say
+from cls_core.runtime.cli import add_set_option, command_parser, run_command, say
+from cls_core.runtime.terminal import format_table
 
 if TYPE_CHECKING:
     from cls_core.runs.training_run import Trained
@@ -22,19 +23,19 @@ def distill(
     unlabelled: Any = None,
     overrides: Mapping[str, Any] | None = None,
 ) -> Trained:
-    """Train a student on a model's probabilities.
+    """Train a student on a model's probabilities, and print the score, size and speed of both.
 
     Args:
         model_dir: The teacher's model folder.
         data: The labelled rows: a path, a DataFrame, a Dataset, or a dict of the last two by split.
         out: The student's model folder.
-        unlabelled: Further texts, as a file or a table. Any labels in it are not read.
+        unlabelled: Further texts, as a file or a table, in place of `data.unlabelled`. Any labels in it are not read.
         overrides: The student's settings, such as `model.name` or `model.layers`.
     """
     from cls_core.config.files import flatten, load_config
     from cls_core.data.frames import as_path, is_path
     from cls_core.encoders.hub import with_encoder
-    from cls_core.runs.distilling import student_settings, taught
+    from cls_core.runs.distilling import side_by_side, student_settings, taught
     from cls_core.runs.training_run import defaults_in, run_training
     from cls_core.tasks.catalogue import prepare_dataset, read_dataset
 
@@ -42,15 +43,26 @@ def distill(
     with as_path(data) as path, as_path(unlabelled) as pool:
         # The student is for the language of the data, whatever the encoder of an earlier release's `train` was.
         defaults = {key: value for key, value in (defaults_in(Path(out)) or {}).items() if key != "model.name"}
+        changes |= {"data.unlabelled": pool} if pool else {}
         config = load_config(None, {**student_settings(teacher), **changes}, path, defaults)
         dataset = read_dataset(config)
-        config = with_encoder(config if is_path(data) else config.replace({"data.path": None}), dataset.train.inputs)
+        gone = [key for key, given in (("data.path", data), ("data.unlabelled", unlabelled)) if not is_path(given)]
+        config = with_encoder(config.replace(dict.fromkeys(gone)), dataset.train.inputs)
         prepare_dataset(dataset, [config])  # before the teacher's long pass
-        dataset = prepare_dataset(taught(dataset, teacher, pool), [config])
+        dataset = prepare_dataset(taught(dataset, teacher), [config])
     say(dataset.describe())
     if teacher.config.data.fold_dev:
         say("The teacher was trained on dev too, so only test scores the student fairly.")
-    return run_training(config, dataset, Path(out))
+    student = run_training(config, dataset, Path(out))
+    rows = side_by_side(
+        {"teacher": teacher, "student": load(out)}, dataset, dataset.problem.plain_metric(config.train.metric)
+    )
+    cells = [
+        [name, score and f"{score:.4f}", f"{size:,.0f}", f"{speed:,.0f}"]
+        for name, score, size, speed in map(dict.values, rows)
+    ]
+    print(format_table(list(rows[0]), cells))
+    return student
 
 
 def _main(arguments: argparse.Namespace) -> None:
@@ -59,12 +71,14 @@ def _main(arguments: argparse.Namespace) -> None:
     options = {name: getattr(arguments, name) for name in ("data", "out", "unlabelled")}
     student = distill(arguments.model_dir, overrides=parse_assignments(arguments.set), **options)
     print(*student.score_lines(), f"model: {student.folder}", sep="\n")
-    say(f"Next: python -m cls_core.evaluate {student.folder} FILE --against {arguments.model_dir}")
+    say(f"Next: clstune evaluate {student.folder} FILE --against {arguments.model_dir}")
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(
-        prog="python -m cls_core.distill", description="Train a small, fast student on a model's predictions."
+    parser = command_parser(
+        "cls_core.distill",
+        "Train a small, fast student on a model's predictions.",
+        "model --data tickets.csv --unlabelled inbox.csv --out student",
     )
     parser.add_argument("model_dir", metavar="MODEL_DIR", help="the teacher")
     parser.add_argument(

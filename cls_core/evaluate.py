@@ -1,16 +1,16 @@
-"""Score a model on a labelled file: `python -m cls_core.evaluate`."""
+"""Score a model on a labelled file: `clstune evaluate`."""
 
 from __future__ import annotations
 
 import argparse
 import json
 from dataclasses import asdict
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from cls_core import load
-from cls_core.runtime.cli import add_inference_options, run_command, say
+from cls_core.runtime.cli import add_decision_options, add_inference_options, command_parser, run_command, say
 from cls_core.runtime.errors import InputError
-from cls_core.runtime.terminal import format_metrics, format_table, show
+from cls_core.runtime.terminal import format_metrics, format_table, show, where_defined
 
 if TYPE_CHECKING:
     from cls_core.prediction.comparing import Comparison
@@ -35,6 +35,20 @@ def _confusion_section(scores: Scores) -> str:
     return f"Confusion matrix (rows are true labels, columns predicted ones):\n{table}"
 
 
+def _slice_section(slices: list[dict[str, Any]], metric: str | None) -> str:
+    further = [name for name in ("precision", "recall") if name in slices[0]]
+    rows = [
+        [
+            *(row["value"], row["rows"], f"{row['score']:.4f}", "{:.3f} to {:.3f}".format(*row["interval"])),
+            *(f"{row[name]:.4f}" for name in further),
+            "clearly worse" * row["worse"],
+        ]
+        for row in slices
+    ]
+    titles = ["value", "rows", metric, "95% interval", *(f"{name} of {slices[0]['label']}" for name in further), ""]
+    return format_table(titles, rows)
+
+
 def format_scores(scores: Scores) -> str:
     sections = [f"{scores.rows:,} rows: {format_metrics(scores.metrics, scores.baseline)}"]
     if scores.accepted:
@@ -43,21 +57,23 @@ def format_scores(scores: Scores) -> str:
         sections[0] += f"\nAccepted: {scores.accepted['coverage']:.1%} of the rows{right}"
     if scores.per_class:
         rows = [
-            [row["label"], *(f"{row[name]:.4f}" for name in ("precision", "recall", "f1")), row["support"]]
-            for row in scores.per_class
+            [
+                row["label"],
+                *("" if row[name] is None else f"{row[name]:.4f}" for name in ("precision", "recall", "f1")),
+                row["support"],
+            ]
+            for row in map(where_defined, scores.per_class)
         ]
         sections.append(format_table(["label", "precision", "recall", "f1", "support"], rows))
     if scores.confusions:
         sections.append(_confusion_section(scores))
+    if scores.slices:
+        sections.append(_slice_section(scores.slices, scores.metric))
     return "\n\n".join(sections)
 
 
 def format_comparison(found: Comparison, other: str) -> str:
-    interval = "95% interval {:+.4f} to {:+.4f}".format(*found.interval) if found.interval else "all rows are one group"
-    line = (
-        f"Against {other}, on {found.rows:,} rows: {found.metric} {found.score:.4f} and {found.other_score:.4f}. "
-        f"The gain is {found.gain:+.4f} ({interval}): {'a tie' if found.verdict == 'tie' else found.verdict}."
-    )
+    line = f"Against {other}, on {found.rows:,} rows: {found.describe()}"
     rows = [
         [m["label"], f"{m['f1']:.4f}", f"{m['other_f1']:.4f}", m["support"]] for m in found.moved[:_CONFUSIONS_SHOWN]
     ]
@@ -66,33 +82,34 @@ def format_comparison(found: Comparison, other: str) -> str:
 
 
 def _main(arguments: argparse.Namespace) -> None:
-    runtime = {"device": arguments.device, "precision": arguments.precision}
-    model, other = load(arguments.model_dir, **runtime), arguments.against and load(arguments.against, **runtime)
-    reading = {"text_columns": arguments.text_column or (), "label_column": arguments.label_column}
-    reading["encoding"] = arguments.encoding
-    if other and arguments.file == "-":
+    if arguments.against and arguments.file == "-":
         raise InputError("--against reads the rows for each model, so it needs a file and not standard input.")
-    scores = model.evaluate(arguments.file, min_precision=arguments.min_precision, **reading)
-    for note in scores.notes:
+    names = ("min_precision", "min_recall", "metric", "by", "against", "label_column", "encoding")
+    options = {name: getattr(arguments, name) for name in names}
+    model = load(arguments.model_dir, device=arguments.device, precision=arguments.precision)
+    scores = model.evaluate(arguments.file, text_columns=arguments.text_column or (), **options)
+    for note in [*scores.notes, *(scores.against.notes if scores.against else [])]:
         say(note)
     found, sections = {k: v for k, v in asdict(scores).items() if v is not None}, [format_scores(scores)]
-    if other:
-        from cls_core.prediction.comparing import compare
-
-        comparison = compare(model, other, arguments.file, **reading)
-        for note in comparison.notes:
-            say(note)
-        found["against"] = asdict(comparison)
-        sections.append(format_comparison(comparison, arguments.against))
+    sections += [format_comparison(scores.against, arguments.against)] if scores.against else []
     print(json.dumps(found, ensure_ascii=False) if arguments.json else "\n\n".join(sections))
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(prog="python -m cls_core.evaluate", description="Score a model on labelled data.")
+    parser = command_parser(
+        "cls_core.evaluate",
+        "Score a model on labelled data.",
+        "model test.csv",
+        "model test.csv --by channel --metric macro_f1",
+        "model test.csv --against old_model",
+    )
     parser.add_argument("model_dir", metavar="MODEL_DIR")
     parser.add_argument("file", metavar="FILE", help="a labelled file, or a graph folder")
     parser.add_argument("--json", action="store_true", help="print one JSON object instead of tables")
     parser.add_argument("--label-column", metavar="NAME", help="if it is not named as in training")
     parser.add_argument("--against", metavar="OTHER_MODEL", help="also give the paired difference to this model")
+    parser.add_argument("--by", metavar="COLUMN", help="also score the rows of each value of this column")
+    parser.add_argument("--metric", metavar="NAME", help="a metric to add and to slice by; your own is module:function")
+    add_decision_options(parser)
     add_inference_options(parser)
     run_command(parser, _main)

@@ -1,4 +1,4 @@
-"""Train one model: `python -m cls_core.train`, or the function `train`."""
+"""Train one model: `clstune train`, or the function `train`."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from cls_core.runtime.cli import add_set_option, run_command, say
+from cls_core.runtime.cli import add_set_option, command_parser, run_command, say
 
 if TYPE_CHECKING:
     from cls_core.runs.training_run import Trained
@@ -53,12 +53,15 @@ def _main(arguments: argparse.Namespace) -> None:
         print(line)
     print(f"speed: {trained.metrics['examples_per_second']:,.0f} examples/s")
     print(f"model: {trained.folder}")
-    say(f"Next: python -m cls_core.predict {shlex.quote(str(trained.folder))} FILE")
+    say(f"Next: clstune predict {shlex.quote(str(trained.folder))} FILE")
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(
-        prog="python -m cls_core.train", description="Train one model. The same command resumes it."
+    parser = command_parser(
+        "cls_core.train",
+        "Train one model. The same command resumes it.",
+        "--data tickets.csv --out model",
+        "--config mlruns/studies/STUDY/best_config.yaml --set train.epochs=3",
     )
     parser.add_argument("--config", metavar="FILE", help="a run config, such as a study's best_config.yaml")
     parser.add_argument("--data", metavar="PATH", help="one file, or a folder of splits")

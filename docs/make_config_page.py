@@ -1,14 +1,12 @@
 """Writes config.md from the schema: `make docs`. A test fails when the page is out of date."""
 
-import json
-import typing
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
-from cls_core.config.fields import dotted_fields
+from cls_core.config.fields import described_keys
 from cls_core.config.files import parse_config
 from cls_core.config.schema import GraphConfig, TextConfig
 from tune.study.settings import SearchSettings
@@ -20,20 +18,15 @@ _INTRODUCTION = """# Config reference
 
 A run config is YAML 1.2 with the sections `data`, `model`, `train` and `adversarial`, and `task: text` (the default)
 or `task: graph`. Keys may be nested or dotted, and unknown keys are refused. Paths in a file are relative to that
-file. `--set KEY=VALUE` changes one key. A saved config also holds `format_version` and `working_folder`, and must
-have every key.
+file. `--set KEY=VALUE` changes one key, and `clstune keys` lists them. A saved config also holds
+`format_version` and `working_folder`, and must have every key.
 """
 
 
 def _rows(model: type[BaseModel], prefix: str = "", defaults: Mapping[str, Any] | None = None) -> Iterator[str]:
-    for key, field in dotted_fields(model, prefix):
-        if field.description:
-            default = json.dumps((defaults or {}).get(key, field.default)).strip('"')
-            is_choice = typing.get_origin(field.annotation) is typing.Literal
-            choices = (
-                ", ".join(f"`{choice}`" for choice in typing.get_args(field.annotation)) + ". " if is_choice else ""
-            )
-            yield f"| `{key}` | `{default}` | {choices}{' '.join(field.description.split())} |"
+    return (
+        f"| `{key}` | `{default}` | {meaning} |" for key, default, meaning in described_keys(model, prefix, defaults)
+    )
 
 
 def page() -> str:

@@ -1,24 +1,34 @@
 """Ends a study: scores the delivered model and base on test, once, and writes the advice and the report."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 
-from cls_core.data.dataset import Split
-from cls_core.runtime.errors import WorkFailed
+from cls_core.data.dataset import Dataset, Split
+from cls_core.runtime.errors import InputError, WorkFailed
 from cls_core.runtime.files import write_file
 from cls_core.scoring.metrics import direction
 from cls_core.scoring.problem import ScoredRows
 from cls_core.scoring.uncertainty import Gain, metric_scorer, standard_error
+from tune.comparison import against_earlier
 from tune.delivery import scored_on_dev
 from tune.execution.coordinator import give_up_if_all_failed
 from tune.execution.errands import settle
-from tune.reporting.advice import advise, importances, rare_class_advice, short_base_advice, untuned_encoder_advice
+from tune.reporting.advice import (
+    advise,
+    importances,
+    more_labels_advice,
+    rare_class_advice,
+    short_base_advice,
+    untuned_encoder_advice,
+)
 from tune.stages.agenda import Agenda, Errand
 from tune.stages.choose import Choose
 from tune.stages.race import Race
-from tune.study.record import REPORT, SHARED_REPORT
+from tune.study.record import REPORT, SHARED_REPORT, Study
 from tune.study.runs import Conclusion, Evidence, Run, State
+
+Scored = tuple[Split, ScoredRows]
 
 
 def _on_test(agenda: Agenda, run: Run) -> ScoredRows:
@@ -30,7 +40,7 @@ def _on_test(agenda: Agenda, run: Run) -> ScoredRows:
     return found
 
 
-def _scored_rows(agenda: Agenda, winner: Run, delivered: Run) -> dict[str, tuple[Split, ScoredRows]]:
+def _scored_rows(agenda: Agenda, winner: Run, delivered: Run) -> dict[str, Scored]:
     """Those of dev and test, and the best screen's with their leave-one-out predictions, as far as there are any."""
     study, files, dataset = agenda.study, agenda.delivery.files, agenda.plan.dataset(winner.config)
     found = {"test": (dataset.test, _on_test(agenda, delivered))} if dataset.test else {}
@@ -62,6 +72,21 @@ def _with_gain_on_dev(agenda: Agenda, found: Conclusion) -> Conclusion:
     return replace(found, gain=Gain(direction(study.metric) * ((winner.score or 0) - (base.score or 0))))
 
 
+def _with_earlier(study: Study, found: Conclusion, dataset: Dataset, shown: Mapping[str, Scored]) -> Conclusion:
+    """On test or, without it, on dev as the winner predicted it before any refit."""
+    name = "test" if "test" in shown else "dev"
+    if not study.definition.started_from or name not in shown or not dataset.columns.text:
+        return found
+    try:
+        found = replace(found, earlier=against_earlier(study, dataset, name, *shown[name]), earlier_split=name)
+        remark = "Dev picked the winner, which flatters it against the earlier model. Set data.test_fraction." * (
+            name == "dev"
+        )
+    except InputError as error:
+        remark = f"The model of {study.definition.started_from} is not compared: {error}"
+    return replace(found, advice=[*found.advice, remark])
+
+
 def judge(agenda: Agenda, on_test: Callable[[Run], ScoredRows]) -> Conclusion:
     """The conclusion, as yet without most of its advice. `on_test` gives a run's predictions there."""
     study = agenda.study
@@ -69,7 +94,7 @@ def judge(agenda: Agenda, on_test: Callable[[Run], ScoredRows]) -> Conclusion:
     if not (choice := study.choice()):
         limit = study.settings.latency_limit
         cause = f"No model tried meets the latency limit of {limit:g} ms" if limit else "No trial completed"
-        raise WorkFailed(f"{cause}. See python -m tune.results {study.name}, and change the space under a new --name.")
+        raise WorkFailed(f"{cause}. See clstune results {study.name}, and change the space under a new --name.")
     found = agenda.delivery.conclusion(choice, on_test)
     return found if found.gain else _with_gain_on_dev(agenda, found)
 
@@ -83,18 +108,20 @@ def conclude(agenda: Agenda) -> Conclusion:
     dataset, importance = agenda.plan.dataset(on_dev.config), importances(study)
     shown = _scored_rows(agenda, on_dev, study.runs[conclusion.delivered])
     if not stored:
+        conclusion = _with_earlier(study, conclusion, dataset, shown)
         dev, scorer = dataset.dev, metric_scorer(dataset.problem, study.metric)
         error = standard_error(shown["dev"][1], dev.targets, dev.groups, scorer) if "dev" in shown else 0.0
         rows = {Evidence.TEST: ("test", dataset.test), Evidence.FOLDS: ("labelled", dataset.known)}
         advice = [study.header.closed, conclusion.choice.remark, *conclusion.advice, untuned_encoder_advice(study)]
-        advice.append(short_base_advice(study, conclusion))
+        advice += [short_base_advice(study, conclusion), more_labels_advice(study, conclusion)]
         advice.append(rare_class_advice(dataset.problem, *rows.get(conclusion.evidence, ("dev", dev))))
         advice += advise(study, winner, importance, len(dev), error)
         conclusion = replace(conclusion, advice=list(filter(None, advice)))
 
     from tune.reporting.report import render_reports
 
-    own, shared = render_reports(study, conclusion, importance, dataset, shown)
+    pace = agenda.budget.costs.seconds_to_predict(study.runs[conclusion.delivered].config, rows=1, slots=1)
+    own, shared = render_reports(study, conclusion, importance, dataset, shown, pace)
     write_file(study.folder / SHARED_REPORT, shared.encode())
     write_file(study.folder / REPORT, own.encode())
     study.conclude(conclusion)

@@ -72,7 +72,7 @@ class Delivery:
     def final_run(self, candidate: Run, schedule: Point | None = None) -> Run:
         """`schedule` holds settings that replace the candidate's own number of steps."""
         plan, name = self.plan, f"final {candidate.name}{' on all rows' if self.plan.refits else ''}"
-        name += f", {schedule['train.max_steps']} steps" if schedule else ""
+        name += f", {schedule['train.max_steps']} steps" if schedule and "train.max_steps" in schedule else ""
         point = on_all_rows(candidate, self.study, plan.whole_dataset(candidate.config), plan.refits, schedule)
         return Run("final", name, candidate.base, point, FINAL, repeats=candidate.name, latency_ms=candidate.latency_ms)
 
@@ -166,7 +166,7 @@ class Delivery:
         ]
         if found := next((pair for pair in options if self.files.has_model(pair[1])), None):
             return found
-        raise WorkFailed(f"No model is left in {self.files.root}. Train one: python -m tune.retrain {study.name}")
+        raise WorkFailed(f"No model is left in {self.files.root}. Train one: clstune retrain {study.name}")
 
     def _remark(self, chosen: Run, run: Run) -> str:
         if run.state is State.CUT:
@@ -191,7 +191,7 @@ class Delivery:
             candidate,
             *(r for r in self.study.runs.values() if r.repeats == candidate.name and self.plan.has_fold(r)),
         ]
-        found = [(predictions, self.plan.rows(r).scored) for r in runs if (predictions := self.files.predictions(r))]
+        found = [(held, self.plan.rows(r).scored) for r in runs if (held := self.files.predictions(r, is_whole=True))]
         folder, dataset = self.files.folder(run), self.plan.dataset(candidate.config)
         if found and not candidate.is_screen and not (folder / ACCEPTANCE).exists():
             rows = dataset.known.take(np.concatenate([rows for _, rows in found]))

@@ -14,6 +14,7 @@ from tune.reporting.result import SearchResult
 from tune.stages.agenda import Agenda
 from tune.stages.choose import Choose
 from tune.stages.deliver import Deliver, ScoreOnTest
+from tune.stages.pool import UsePool
 from tune.stages.race import Race, Yardstick
 from tune.stages.sampled_trials import TuneOnSample
 from tune.stages.screen import Screen
@@ -27,7 +28,8 @@ STAGES = (
     Tune,  # Which values train the best model? Optuna's trials, on the screen's shortlist.
     TuneOnSample,  # The same, where all rows would take too long.
     Race,  # Where trials saw a sample: the best begin on all rows, and the leader goes on.
-    Choose,  # Otherwise: which finalist is really best? Folds or seeds, while the answer is open.
+    UsePool,  # Where there are unlabelled rows: do the best models gain from them?
+    Choose,  # Without a race: which finalist is really best? Folds or seeds, while the answer is open.
     Deliver,  # The winner on all rows, and base likewise.
     ScoreOnTest,  # Both models, once.
 )

@@ -1,4 +1,4 @@
-"""Train a study's winner, or another trial, again: `python -m tune.retrain`, or the function `retrain`."""
+"""Train a study's winner, or another trial, again: `clstune retrain`, or the function `retrain`."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from cls_core.runtime.cli import add_set_option, positive_int, run_command
+from cls_core.runtime.cli import add_set_option, command_parser, positive_int, run_command
 
 if TYPE_CHECKING:
     from tune.retraining import Retrained
@@ -69,8 +69,11 @@ def _main(arguments: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(
-        prog="python -m tune.retrain", description="Train a study's winner again. The same command resumes it."
+    parser = command_parser(
+        "tune.retrain",
+        "Train a study's winner again. The same command resumes it.",
+        "bert_cls-tickets",
+        "bert_cls-tickets --trial 3 --seeds 3",
     )
     parser.add_argument("study", metavar="STUDY")
     parser.add_argument("--trial", type=int, metavar="N", help="this trial instead of the winner")

@@ -36,12 +36,15 @@ class Retrained:
     # Whether the new dev scores are on the rows that the trial was scored on.
     same_dev: bool
 
+    def __repr__(self) -> str:
+        return f"<Retrained {self.trial.name}: {', '.join(str(model.folder) for model in self.models)}>"
+
 
 def _choose_trial(study: Study, number: int | None) -> Run:
     trial = delivery.winner(study) if number is None else study.runs.get(f"trial {number}")
     if trial is None:
         problem = "has no complete trial yet" if number is None else f"has no trial {number}"
-        raise InputError(f"The study {study.name} {problem}. See: python -m tune.results {study.name}")
+        raise InputError(f"The study {study.name} {problem}. See: clstune results {study.name}")
     return trial
 
 

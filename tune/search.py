@@ -1,13 +1,14 @@
-"""Run or continue a search: `python -m tune.search`, or the function `search`."""
+"""Run or continue a search: `clstune search`, or the function `search`."""
 
 from __future__ import annotations
 
 import argparse
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from cls_core.runtime.cli import add_set_option, positive_int, run_command
+from cls_core.runtime.cli import add_set_option, command_parser, positive_int, run_command
 
 if TYPE_CHECKING:
     from tune.execution.executors import Executor
@@ -75,12 +76,19 @@ def _main(arguments: argparse.Namespace) -> None:
         print(f"\nMLflow model: {result.model_uri}")
     if result.table_url:
         print(f"The trials in MLflow: {result.table_url}")
+        if not os.environ.get("MLFLOW_TRACKING_URI", "").startswith("http"):
+            print(
+                "That link needs `mlflow ui` to run here. With --port, change the link's port too, or set MLFLOW_PORT."
+            )
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(
-        prog="python -m tune.search",
-        description="Search hyperparameters. The same command again continues or extends the study.",
+    parser = command_parser(
+        "tune.search",
+        "Search hyperparameters. The same command again continues or extends the study.",
+        "--space bert_cls.yaml --data tickets.csv",
+        "--space bert_cls.yaml --data tickets.csv --set search.time_budget=10m",
+        "--from bert_cls-tickets --data february.csv",
     )
     parser.add_argument("--space", help="a search file, a shipped one such as bert_cls.yaml, or a run config")
     parser.add_argument("--from", dest="from_study", metavar="STUDY", help="start from what this study learned")

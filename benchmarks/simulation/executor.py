@@ -138,6 +138,9 @@ class _Worker(Worker):
             raise RuntimeError("a simulated fault")
         return _Training(self, state)
 
+    def curve(self, trainer: Any) -> None:
+        """There are no features to measure one on."""
+
     def _end(self, trainer: Any) -> Report:
         memory = self.executor.hardware.gpu_memory
         self._note(gpu_load=(memory, trainer.use) if memory and self.job.config.takes_steps else None)

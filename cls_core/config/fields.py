@@ -1,9 +1,10 @@
 """The value types of the config, and the marks by which a field says what it affects."""
 
+import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 from pydantic.fields import FieldInfo
@@ -59,6 +60,18 @@ def dotted_fields(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[st
         yield prefix + name, field
         if section := section_of(field):
             yield from dotted_fields(section, f"{prefix}{name}.")
+
+
+def described_keys(
+    model: type[BaseModel], prefix: str = "", defaults: Mapping[str, Any] | None = None
+) -> Iterator[tuple[str, str, str]]:
+    """Each documented key with its default, as `--set` would take it, and its meaning."""
+    for key, field in dotted_fields(model, prefix):
+        if field.description:
+            choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+            listed = f"{', '.join(f'`{choice}`' for choice in choices)}. " * bool(choices)
+            default = json.dumps((defaults or {}).get(key, field.default)).strip('"')
+            yield key, default, listed + " ".join(field.description.split())
 
 
 def section_of(field: FieldInfo) -> type[BaseModel] | None:

@@ -59,6 +59,8 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
 
 def anchor_path(key: str, value: Any, folder: Path) -> Any:
     """Make a path absolute, since trials and later commands run in other folders."""
+    if isinstance(value, list | tuple) and key in DATA_PATH_KEYS:
+        return [anchor_path(key, path, folder) for path in value]
     if not isinstance(value, str | Path) or key not in PATH_KEYS:
         return value
     if str(value).startswith(HUB_PREFIX):
@@ -148,9 +150,13 @@ def _stored_settings(settings: dict[str, Any], source: Path) -> dict[str, Any]:
             f"{source} is not whole: it lacks {listing(missing, 3)}. Restore it from a copy. "
             "A config written by hand, which may leave keys out, has no format_version line."
         )
-    for key in PATH_KEYS:
-        if isinstance(folder, str) and isinstance(settings.get(key), str) and not Path(settings[key]).exists():
-            settings[key] = moved(settings[key], folder, Path.cwd())
+
+    def followed(path: Any) -> Any:
+        if isinstance(path, list):
+            return list(map(followed, path))
+        return moved(path, folder, Path.cwd()) if isinstance(path, str) and not Path(path).exists() else path
+
+    settings.update({key: followed(settings[key]) for key in PATH_KEYS if key in settings and isinstance(folder, str)})
     return settings
 
 
@@ -188,7 +194,7 @@ def load_config(
     name = "config" if isinstance(config, Mapping) else str(config or "")
     content = config if isinstance(config, Mapping) else read_yaml(Path(config)) if config else {}
     if any(key.startswith(("base.", "space.")) for key in flatten(content)):
-        raise InputError(f"{name} is a search file. Run it with: python -m tune.search --space {name}")
+        raise InputError(f"{name} is a search file. Run it with: clstune search --space {name}")
     source = " and ".join(filter(None, [name, "--set" if overrides else ""])) or "config"
     return parse_config(
         with_defaults(apply_overrides(run_settings(content, Path(name)), overrides, data), defaults), source

@@ -56,7 +56,8 @@ def _config_2_to_3(settings: Settings) -> Settings:
     added.update({"data.sample_dev_rows": None, "data.fold_dev_after": None, "train.hold": 0.0})
     if settings.get("task") == "text":
         added.update({"data.outliers": "keep", "data.unreadable": "keep", "data.blanks": "negative"})
-        added.update({"data.soft_labels": False, "data.html": False})
+        added.update({"data.soft_labels": False, "data.html": False, "data.attributes": [], "data.unlabelled": None})
+        added.update({"train.self_training": 0.0, "train.pool_rows": 5000})
     else:
         # The first configs of format 2 lack these.
         added.update({"model.encoder": "bert", "model.reach": 64, "train.keep_class_shares": False})
@@ -86,6 +87,12 @@ def upgrade_checkpoint(checkpoint: Settings) -> Settings | None:
     if "best_readings" in state:
         state.update(best_outputs=state.pop("best_readings"), running_loss=[0.0, 0])
     return checkpoint if "best_outputs" in state else None
+
+
+def upgrade_weights(weights: Settings) -> Settings:
+    """Before format 3, all anchors of a kernel head were labelled rows."""
+    anchors = weights.get("head.anchors")
+    return weights if anchors is None else {"head.is_unlabelled": anchors.new_zeros(len(anchors)), **weights}
 
 
 def _manifest_1_to_2(manifest: Settings) -> Settings:

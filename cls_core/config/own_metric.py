@@ -2,8 +2,10 @@
 
 import importlib
 import re
+import sys
 from collections.abc import Callable
 from functools import reduce
+from pathlib import Path
 from typing import Any
 
 from cls_core.runtime.errors import InputError, first_line
@@ -33,6 +35,8 @@ def find_function(metric: str) -> Callable[..., Any]:
     if metric in _given:
         return _given[metric]
     module, path = metric.split(":")[-2:]
+    # `python -m` looks in the working folder, and an installed command would not.
+    sys.path += [] if {"", str(Path.cwd())} & set(sys.path) else [str(Path.cwd())]
     try:
         function: Any = reduce(getattr, path.split("."), importlib.import_module(module))
     except Exception as error:  # importing runs the user's code, which may raise anything

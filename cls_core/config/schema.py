@@ -114,6 +114,11 @@ class RunConfig(Section):
     def has_kernel_head(self) -> bool:
         return False
 
+    @property
+    def pool_rows(self) -> int:
+        """The most unlabelled texts that its head is fitted to."""
+        return 0
+
 
 class TextConfig(RunConfig):
     """A run on texts or pairs."""
@@ -130,6 +135,10 @@ class TextConfig(RunConfig):
     @property
     def has_kernel_head(self) -> bool:
         return self.model.head == "kernel"
+
+    @property
+    def pool_rows(self) -> int:
+        return self.train.pool_rows if self.has_kernel_head and self.train.self_training else 0
 
 
 class GraphConfig(RunConfig):

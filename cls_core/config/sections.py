@@ -95,18 +95,23 @@ class Data(Section):
 class TextData(Data):
     """Which files and columns hold the texts, and how long texts are cut."""
 
-    train: Annotated[str | None, Role.DATA_PATH, Role.ROWS] = None
-    """The training file, in place of or overriding `path`."""
+    train: Annotated[str | Annotated[tuple[str, ...], Field(min_length=1)] | None, Role.DATA_PATH, Role.ROWS] = None
+    """The training file, in place of or overriding `path`. A list of files is read as one, by their column names."""
     dev: Annotated[str | None, Role.DATA_PATH, Role.ROWS, _SAME_SCORE] = None
     """The file that picks the best evaluation and the best trial."""
     test: Annotated[str | None, Role.DATA_PATH, Role.ROWS, _TEST_STAYS_OUT] = None
     """The file scored once, for the final model."""
+    unlabelled: Annotated[str | None, Role.DATA_PATH, Role.ROWS, NotSearchable("a search tries it by itself")] = None
+    """A file of texts without labels. With train's rows that have no label, it is the pool."""
     test_fraction: Annotated[Fraction | None, Role.ROWS, _TEST_STAYS_OUT] = None
     """Share of the rows held out as test when there is no test file."""
     text: Annotated[Annotated[tuple[Column, ...], Field(min_length=1)] | None, BeforeValidator(as_list), Role.ROWS] = (
         None
     )
     """The text columns: names, or positions from 0. Two are a pair, and more are joined. Left out, they are found."""
+    attributes: Annotated[tuple[Column, ...] | None, BeforeValidator(as_list), Role.ROWS] = None
+    """Those of the text columns that hold categories or numbers, and count apart from the text. `[]`: none.
+    Left out, they are found."""
     label: Annotated[Column | Annotated[tuple[Column, ...], Field(min_length=2)] | None, Role.ROWS, _SAME_SCORE] = None
     """The label column, or several: one for each label, for each annotator, or for each of a row's tags.
     Left out, it is found."""
@@ -316,7 +321,7 @@ class Train(Section):
     threads: Annotated[Annotated[Count, Field(le=1024)] | None, Role.RESOLVED, _HARDWARE] = None
     """CPU threads. Left out: all cores, or a trial's share."""
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$"), Role.RESOLVED, _HARDWARE] = "auto"
-    """`auto` (CUDA if present, Apple's GPU once `cls_core.check` has passed on it, else the CPU), `cpu`,
+    """`auto` (CUDA if present, Apple's GPU once `clstune check` has passed on it, else the CPU), `cpu`,
     `cuda`, `cuda:N` or `mps`."""
     fast: bool = True
     """`false` turns off packed batches, the cheaper dropout, the compact embedding table and kept activations."""
@@ -328,11 +333,15 @@ class Train(Section):
 
 
 class TextTrain(Train):
-    """Training, with the layers of a pretrained encoder that it leaves alone."""
+    """Training, with the layers of a pretrained encoder that it leaves alone, and the texts that have no label."""
 
     freeze: Annotated[Whole | Fraction | Literal["all"], Role.LAYER_BOUND] = 0
     """How many lower layers stay frozen, with the embeddings: a number, or a share such as 0.5. With `all`
     there are no steps, and only the head is fitted."""
+    self_training: Annotated[Share, When("model.head", ("kernel",))] = 0.0
+    """Fit the kernel head to its own surest labels for the pool too, each with this share of a real row's weight."""
+    pool_rows: Annotated[Annotated[Count, Field(le=20_000)], When("train.self_training", (0,), holds=False)] = 5000
+    """The most rows of the pool that it labels. Each takes a pass through the encoder."""
 
 
 class GraphTrain(Train):

@@ -12,6 +12,7 @@ from cls_core.data.dates import read_times
 from cls_core.data.labels import describe_targets, require_known_label, unseen_notes
 from cls_core.data.near_duplicates import find_groups
 from cls_core.data.outliers import describe_outliers
+from cls_core.data.pool import read_pool
 from cls_core.data.reading import Files, read_files, scored_split
 from cls_core.data.rows import Rows
 from cls_core.data.splitting import hold_out
@@ -150,7 +151,8 @@ def assemble(read: Files, groups: np.ndarray, data: TextData, notes: list[str], 
             f"{files['train'].table.source}: the rows that are left to train on all have the weight 0. "
             "Give more rows a weight, or remove data.weight."
         )
-    dataset = Dataset(train, dev, test, problem, read.columns, (), "dev" not in files, excluded_rows)
+    pool = read_pool(read, groups, data, notes)
+    dataset = Dataset(train, dev, test, problem, read.columns, (), "dev" not in files, excluded_rows, pool)
     return dataset.with_notes([*read.notes, *shown, *notes])
 
 

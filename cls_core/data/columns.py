@@ -10,6 +10,7 @@ from statistics import fmean
 from typing import Any
 
 from cls_core.config.sections import Column
+from cls_core.data.attributes import Attribute
 from cls_core.data.dataset import Columns
 from cls_core.data.formats.table import Table, column_key
 from cls_core.data.label_forms import flag
@@ -54,6 +55,7 @@ class Positions:
     # By key: group, time, weight or annotator.
     extras: Mapping[str, int] = field(default_factory=dict)
     html: bool = False
+    attributes: Sequence[Attribute] = ()
 
 
 def _each(label: Any) -> tuple[Any, ...]:
@@ -283,12 +285,12 @@ def locate_columns(
     if len(text) != count and not chosen.text:
         profile = _Profile(table)
         if table.width == count and table.names is None:
-            return Positions(range(count), None, html=trained_on.html)
+            return Positions(range(count), None, {}, trained_on.html, trained_on.attributes)
         labels = _each(label) if label is not None or table.names else _guess_label(table, profile, [])
         readings = _guess_text(table, profile, labels)
-        text = readings[0] if len(readings) == 1 and count <= 2 else []
+        text = readings[0] if len(readings) == 1 and count <= 2 and not trained_on.attributes else []
     # Columns that training joined into one text may be any number here, but not a pair.
-    if len(text) != count and not (count > 2 and chosen.text and len(text) != 2):
+    if len(text) != count and not (count > 2 and chosen.text and len(text) != 2 and not trained_on.attributes):
         raise InputError(
             f"{table.source}: expected the text in {listing(trained_on.text)}. {_found(table)}. "
             "Rename the columns (in predict and evaluate, --text-column also works)."
@@ -298,4 +300,5 @@ def locate_columns(
         label = guess[0] if len(guess) == 1 else None
     further = {key: _position(table, column) for key, column in (extras or {}).items()}
     found = {key: position for key, position in further.items() if position is not None}
-    return Positions(text, label, found | _annotator(table, (*text, *_each(label))), trained_on.html)
+    found |= _annotator(table, (*text, *_each(label)))
+    return Positions(text, label, found, trained_on.html, trained_on.attributes)

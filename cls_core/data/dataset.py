@@ -11,6 +11,7 @@ from typing import Any, Protocol, Self
 import numpy as np
 
 from cls_core.config.sections import Column
+from cls_core.data.attributes import Attribute
 from cls_core.runtime.errors import printable
 from cls_core.runtime.files import digest
 from cls_core.scoring.problem import Problem
@@ -118,15 +119,39 @@ class Columns:
     label: Column | tuple[Column, ...] | None = None
     # Whether a text with HTML tags is read without them.
     html: bool = False
+    # Those of the text columns that hold categories or numbers.
+    attributes: tuple[Attribute, ...] = ()
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
         label = stored["label"]
-        return cls(tuple(stored["text"]), tuple(label) if isinstance(label, list) else label, stored.get("html", False))
+        label = tuple(label) if isinstance(label, list) else label
+        attributes = tuple(map(Attribute.from_json, stored.get("attributes", ())))
+        return cls(tuple(stored["text"]), label, stored.get("html", False), attributes)
 
     @property
     def is_pair(self) -> bool:
-        return len(self.text) == 2
+        return len(self.text) == 2 and not self.attributes
+
+    @property
+    def attribute_width(self) -> int:
+        return sum(attribute.width for attribute in self.attributes)
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Inputs without labels, in a fixed random order, so that the first of them are a fair sample."""
+
+    inputs: Inputs
+    # The group of known rows that each is a near-duplicate or a member of, or -1.
+    groups: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.groups)
+
+    def open_to(self, trained_groups: np.ndarray) -> np.ndarray:
+        """The rows that a run may use: none that is tied to a row which it does not train on."""
+        return np.flatnonzero((self.groups < 0) | np.isin(self.groups, trained_groups))
 
 
 @dataclass(frozen=True)
@@ -145,6 +170,7 @@ class Dataset:
     dev_is_held_out: bool = False
     # Earlier rows of the groups that a dev set of the latest rows holds. They are trained on only together with dev.
     excluded_rows: Split | None = None
+    pool: Pool | None = None
     # Those that have been drawn, by their train and dev rows.
     samples: dict[tuple[int, int], Dataset] = field(default_factory=dict, init=False, repr=False, compare=False)
 
@@ -165,6 +191,7 @@ class Dataset:
             "dev": self.dev.fingerprint,
             "test": self.test.fingerprint if self.test else None,
             "labels": digest([str(name) for name in self.problem.names]),
+            **({"unlabelled": self.pool.inputs.fingerprint} if self.pool else {}),
             **({"metric": further.version} if (further := self.problem.further) and further.version else {}),
         }
 

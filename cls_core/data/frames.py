@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from cls_core.data.dataset import SPLIT_NAMES
+from cls_core.data.formats.table import origins
 from cls_core.runtime.errors import InputError, first_line, listing
 from cls_core.runtime.files import digest, read_folder, write_files
 from cls_core.runtime.outputs import output_folder
@@ -44,19 +45,32 @@ def _write_table(table: Any, stem: Path) -> None:
         raise InputError(f"The {stem.name} table cannot be read ({first_line(error)}).") from None
 
 
+def _tables(data: Any) -> dict[str, Any]:
+    return {str(name): table for name, table in data.items()} if isinstance(data, Mapping) else {"train": data}
+
+
+def _note_origins(folder: Path, data: Any) -> None:
+    for split, table in _tables(data).items():
+        name = (
+            f"the {f'{split} ' * isinstance(data, Mapping)}{'Dataset' if hasattr(table, 'features') else 'DataFrame'}"
+        )
+        origins[(folder / split).resolve()] = name, table.index if hasattr(table, "iloc") else range(len(table))
+
+
 @contextmanager
 def as_path(data: Any) -> Iterator[Any]:
     """A path stays as it is. A table, or a dict of them by split, is a folder until the block ends."""
     if is_path(data):
         yield data
         return
-    tables = {str(name): table for name, table in data.items()} if isinstance(data, Mapping) else {"train": data}
+    tables = _tables(data)
     names = [name for spellings in SPLIT_NAMES.values() for name in spellings]
     if other := [name for name in tables if name not in names]:
         raise InputError(f"The data has the split {other[0]!r}. Name each split one of: {listing(names, 20)}.")
     with tempfile.TemporaryDirectory(prefix="clstune-") as folder:
         for name, table in tables.items():
             _write_table(table, Path(folder, name))
+        _note_origins(Path(folder), data)
         yield Path(folder)
 
 
@@ -71,4 +85,5 @@ def kept_under(parent: Path, data: Any) -> Any:
         # Where another search is quicker, it has written the same.
         with suppress(InputError), output_folder(kept, "data") as draft:
             write_files(draft, files)
+    _note_origins(kept, data)
     return kept

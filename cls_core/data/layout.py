@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Protocol
 
+from cls_core.config.fields import as_list
 from cls_core.config.files import HUB_PREFIX
 from cls_core.config.sections import TextData
 from cls_core.data.dataset import SPLIT_NAMES
@@ -123,13 +124,13 @@ def find_layout(data: TextData) -> Iterator[Layout]:
         elif data.path:
             files = _find_splits(Entry.at(data.path), cleanup, [split for split in SPLIT_NAMES if getattr(data, split)])
         for split in SPLIT_NAMES:
-            if name := getattr(data, split):
-                files[split] = _one_table(Entry.at(name), cleanup)
+            if names := as_list(getattr(data, split)):
+                files[split] = [part for name in names for part in _one_table(Entry.at(name), cleanup)]
         if "train" not in {*files, *splits}:
             what = f"{data.path} has no training file" if data.path else "There is no data"
             raise InputError(f"{what}. Give --data PATH, or set data.path to a file or a folder of splits.")
-        if len({parts[0].path for parts in files.values()}) < len(files):
-            sources = listing([parts[0].source for parts in files.values()])
+        if len({part.path for parts in files.values() for part in parts}) < sum(map(len, files.values())):
+            sources = listing([part.source for parts in files.values() for part in parts])
             raise InputError(f"One file is given for two splits ({sources}). Give each its own.")
         splits.update({split: partial(read_parts, parts, cleanup=cleanup) for split, parts in files.items()})
         yield Layout(splits, _class_names(files["train"][0], data.encoding) if "train" in files else [])

@@ -55,7 +55,7 @@ def first_equal(keys: Iterable[Hashable]) -> np.ndarray:
 
 def _links(texts: Texts, values: Sequence[Hashable] | None) -> sparse.csr_array:
     """Each row is linked to the first row of its kind, so the links among the first rows need no later ones."""
-    cores = list(map("\0".join, zip(*(map(_core, column) for column in texts.columns), strict=True)))
+    cores = list(map("\0".join, zip(*(map(_core, column) for column in texts.prose), strict=True)))
     rows = list(range(len(cores)))
     row_of = dict(zip(reversed(cores), reversed(rows), strict=True))
     starts, ends = rows.copy(), [row_of[core] for core in cores]

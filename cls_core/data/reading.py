@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from cls_core.config.sections import Column, Data, TextData
-from cls_core.data.columns import header_names, locate_columns, require_column, training_columns
+from cls_core.data.columns import Positions, header_names, locate_columns, require_column, training_columns
 from cls_core.data.dataset import Columns, Split
-from cls_core.data.formats.table import ReadOptions
+from cls_core.data.formats.table import ReadOptions, Row, Table
 from cls_core.data.label_cells import read_cells
 from cls_core.data.label_forms import infer_kind
 from cls_core.data.labels import learn_problem, no_label_marks, require_known_label, unseen_notes, without_marks
@@ -19,9 +19,9 @@ from cls_core.data.near_duplicates import find_groups
 from cls_core.data.opinions import one_row_per_text, tallied, with_blanks_settled
 from cls_core.data.outliers import describe_outliers
 from cls_core.data.rows import Rows, gather, read_rows
-from cls_core.data.text_checks import giveaway_notes, has_html, refuse_file_names
+from cls_core.data.text_checks import find_attributes, giveaway_notes, has_html, refuse_file_names
 from cls_core.data.texts import Texts
-from cls_core.runtime.errors import InputError, Problems
+from cls_core.runtime.errors import InputError, Problems, listing
 from cls_core.runtime.values import is_empty
 from cls_core.scoring.classes import Classes
 from cls_core.scoring.kinds import PROBLEMS
@@ -43,8 +43,9 @@ class Source:
     # The model's problem, and the data section that it was trained with.
     problem: Problem | None = None
     data: Data | None = None
-    # Columns whose cells each prediction repeats.
+    # Columns whose cells stay with the texts, and the option that names them.
     keep: Sequence[Column] = ()
+    kept_by: str = "--keep"
 
 
 def _label_keys(problem: Problem | None) -> frozenset[str]:
@@ -87,6 +88,8 @@ class Files:
     # Finds the problem of other rows in the same way.
     learn: Callable[..., Problem]
     notes: list[str]
+    # The training file's rows that have no label.
+    unlabelled: Rows
 
 
 def _training_rows(rows: Rows, data: TextData, label: object, notes: list[str]) -> tuple[Rows, type[Problem]]:
@@ -98,7 +101,7 @@ def _training_rows(rows: Rows, data: TextData, label: object, notes: list[str]) 
         cells = [None if not isinstance(cell, list) and label_key(cell) in marks else cell for cell in cells]
     kind = PROBLEMS[data.problem or infer_kind(cells, source)]
     cells = with_blanks_settled(cells, data.blanks, source) if kind.takes_several else cells
-    return rows.with_cells(cells).usable(kind, notes), kind
+    return rows.with_cells(cells), kind
 
 
 def named_columns(data: TextData) -> tuple[Columns, dict[str, Column], ReadOptions]:
@@ -122,7 +125,13 @@ def read_files(data: TextData, keep_cells: bool = False) -> Files:
         if has_html(table, positions) if data.html is None else data.html:
             columns, positions = replace(columns, html=True), replace(positions, html=True)
             notes.append("Texts with HTML tags are read without them, also by the model (see data.html).")
-        train, kind = _training_rows(read_rows(table, positions, keep_cells), data, columns.label, notes)
+        if attributes := find_attributes(table, positions, data.attributes):
+            columns, positions = replace(columns, attributes=attributes), replace(positions, attributes=attributes)
+            kinds = [f"{a.name} ({'a number' if a.knots else f'{a.width} categories'})" for a in attributes]
+            notes.append(f"These columns count apart from the text: {listing(kinds, 30)} (see data.attributes).")
+        everything, kind = _training_rows(read_rows(table, positions, keep_cells), data, columns.label, notes)
+        train = everything.usable(kind, notes)
+        unlabelled = everything.take([]) if train is everything else everything.unlabelled(kind)
 
         def learn(*parts: Rows) -> Problem:
             cells = [cell for part in parts for cell in part.cells]
@@ -143,7 +152,7 @@ def read_files(data: TextData, keep_cells: bool = False) -> Files:
     read = [f"Read {name}: {rows.table.describe()}." for name, rows in files.items()]
     named = "".join(f", {key} {column!r}" for key, column in extras.items())
     read.append(f"Columns: text {' + '.join(map(repr, columns.text))}, label {columns.label!r}{named}.")
-    return Files(files, columns, problem, learn, read + notes)
+    return Files(files, columns, problem, learn, read + notes, unlabelled)
 
 
 def _options(source: Source, labelled: bool) -> ReadOptions:
@@ -152,22 +161,42 @@ def _options(source: Source, labelled: bool) -> ReadOptions:
     return ReadOptions(source.encoding, None, names, plain_lines, sheet=sheet, known_labels=_label_keys(source.problem))
 
 
-def read_texts(source: Source, block_rows: int) -> Iterator[Texts]:
+def _kept(table: Table, source: Source) -> dict[str, int]:
+    positions = (require_column(table, column, source.kept_by) for column in source.keep)
+    return {str(table.name_of(position)): position for position in positions}
+
+
+def _locate(table: Table, source: Source) -> Positions:
+    group = getattr(source.data, "group", None)
+    return locate_columns(table, source.trained_on, source.chosen, {} if group is None else {"group": group})
+
+
+def read_blocks(source: Source, block_rows: int) -> Iterator[tuple[Table, Positions, list[Row]]]:
+    """Of a file that need not have labels."""
     with open_table(source.path, _options(source, labelled=False)) as table:
-        kept = [require_column(table, column, "--keep") for column in source.keep]
-        extras = {str(table.name_of(position)): position for position in kept}
-        positions = replace(locate_columns(table, source.trained_on, source.chosen), label=None, extras=extras)
+        positions = _locate(table, source)
         while block := list(islice(table.rows, block_rows)):
-            rows = gather(table, block, positions)
-            yield replace(rows.texts, kept=rows.extras)
+            yield table, positions, block
+
+
+def read_texts(source: Source, block_rows: int) -> Iterator[Texts]:
+    for table, positions, block in read_blocks(source, block_rows):
+        rows = gather(table, block, replace(positions, label=None, extras=_kept(table, source)))
+        yield replace(rows.texts, kept=rows.extras)
+
+
+def read_unlabelled(source: Source) -> Rows:
+    """Any labels in the file are not read."""
+    with open_table(source.path, _options(source, labelled=False)) as table:
+        return read_rows(table, replace(_locate(table, source), label=None))
 
 
 def read_labelled_texts(source: Source, problem: Problem) -> tuple[Split, Problem, list[str]]:
     notes: list[str] = []
     with open_table(source.path, _options(source, labelled=True)) as table:
-        group = getattr(source.data, "group", None)
-        extras = {} if group is None else {"group": group}
-        found = read_rows(table, locate_columns(table, source.trained_on, source.chosen, extras))
+        kept = _kept(table, source)
+        found = read_rows(table, _locate(table, source), keep_cells=bool(kept))
+    found = replace(found, texts=replace(found.texts, kept={name: found.column(at) for name, at in kept.items()}))
     data = source.data if isinstance(source.data, TextData) else TextData()
     # There is nobody to ask, so blank rows count as they did in training, and the notes say so.
     blank = sum(cell == [] or (cell is not None and is_empty(cell)) for cell in found.cells)
@@ -177,7 +206,7 @@ def read_labelled_texts(source: Source, problem: Problem) -> tuple[Split, Proble
     if rows is None:
         raise InputError(
             f"{table.source} has no labels to score against (training had them in {source.trained_on.label!r}). "
-            "Name the column with --label-column, or use cls_core.predict."
+            "Name the column with --label-column, or use clstune predict."
         )
     rows = rows.usable(type(problem), notes)
     problem = problem.meeting(rows.cells)
@@ -186,3 +215,18 @@ def read_labelled_texts(source: Source, problem: Problem) -> tuple[Split, Proble
     if not problem.names and (outliers := describe_outliers(split.targets, "target", rows.place)):
         notes.append(outliers)
     return split, problem, notes + unseen_notes(problem, {"scored": split})
+
+
+def records_of(split: Split, name: str, data: TextData, columns: Columns, problem: Problem) -> list[dict[Any, Any]]:
+    """The rows of a dataset's dev or test split as their file has them, by column. `name` says whose file that is."""
+    rows = read_files(data.model_copy(update={"text": columns.text, "label": columns.label}), keep_cells=True).rows[
+        name
+    ]
+    index_of = {number: index for index, number in enumerate(rows.numbers)}
+    records = list(
+        map(rows.record, range(len(rows)) if split.lines is None else map(index_of.__getitem__, split.lines.tolist()))
+    )
+    # Where a text has a row for each annotator, one row stands for their vote.
+    for record, target in zip(records, split.targets, strict=True) if "annotator" in rows.extras else ():
+        record.update({} if isinstance(columns.label, tuple) else {columns.label: problem.spell(target)})  # type: ignore[dict-item]
+    return records

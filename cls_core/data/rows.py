@@ -50,6 +50,10 @@ class Rows:
         """The row under the table's own column names, if its cells were kept."""
         return {self.table.name_of(position): cell for position, cell in enumerate(self.extras[_ALL][index])}
 
+    def column(self, position: int) -> list[Any]:
+        """Any of the table's, if the cells were kept."""
+        return [cells[position] for cells in self.extras[_ALL]]
+
     def weights(self) -> np.ndarray | None:
         if "weight" not in self.extras:
             return None
@@ -77,10 +81,18 @@ class Rows:
     def with_cells(self, cells: Sequence[Any]) -> "Rows":
         return replace(self, cells=cells)
 
+    def _filled(self, kind: type[Problem]) -> tuple[np.ndarray, np.ndarray]:
+        """Which rows have a text, and which a label."""
+        has_text = np.array([list(map(bool, column)) for column in self.texts.columns], dtype=bool).any(axis=0)
+        return np.asarray(has_text), np.array([not kind.is_missing(cell) for cell in self.cells], dtype=bool)
+
+    def unlabelled(self, kind: type[Problem]) -> "Rows":
+        has_text, has_label = self._filled(kind)
+        return self.take(np.flatnonzero(has_text & ~has_label))
+
     def usable(self, kind: type[Problem], notes: list[str]) -> "Rows":
         """Leave out the rows without a text or a label, and say which they are."""
-        has_text = np.array([list(map(bool, column)) for column in self.texts.columns], dtype=bool).any(axis=0)
-        has_label = np.array([not kind.is_missing(cell) for cell in self.cells], dtype=bool)
+        has_text, has_label = self._filled(kind)
         if not (has_text & has_label).any():
             raise InputError(
                 f"{self.table.source} has no row with both a text and a label. Check the file and its columns."
@@ -115,7 +127,8 @@ def gather(table: Table, rows: Iterable[Row], positions: Positions) -> Rows:
             labels.append({name: cells[position] for name, position in by_name.items()})
         else:
             labels.append(None if label is None else cells[label])
-    return Rows(table, numbers, Texts.of(texts), labels, extras)
+    found = Texts.of(texts, positions.attributes, lambda row: table.place(numbers[row]))
+    return Rows(table, numbers, found, labels, extras)
 
 
 def read_rows(table: Table, positions: Positions, keep_cells: bool = False) -> Rows:

@@ -1,14 +1,18 @@
-"""What the first rows show of the text columns: HTML, names of files, or the label itself."""
+"""What the first rows show of the text columns: HTML, names of files, attributes, or the label itself."""
 
 import os
 import re
 from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
-from cls_core.data.columns import Positions
+from cls_core.config.sections import Column
+from cls_core.data.attributes import Attribute, is_attribute
+from cls_core.data.columns import Positions, require_column
 from cls_core.data.formats.table import Table
-from cls_core.data.texts import is_html
+from cls_core.data.texts import clean_text, is_html
 from cls_core.runtime.errors import InputError
 from cls_core.runtime.values import is_empty
 
@@ -23,6 +27,37 @@ _FEWEST_ROWS = 20
 def has_html(table: Table, positions: Positions) -> bool:
     rows = table.sample()
     return sum(any(is_html(row[index]) for index in positions.text) for row in rows) >= max(_HTML_SHARE * len(rows), 1)
+
+
+def find_attributes(table: Table, positions: Positions, asked: Sequence[Column] | None) -> tuple[Attribute, ...]:
+    """Among the text columns. Their values come from all rows, since the file may be sorted by one of them."""
+
+    def cells(rows: Iterable[Sequence[Any]], position: int) -> list[str]:
+        try:
+            return [clean_text(row[position]) for row in rows]
+        except ValueError:
+            return []  # the row is named when the texts are read
+
+    if asked is None:
+        sample = table.sample() if len(positions.text) > 1 else []
+        chosen = [position for position in positions.text if is_attribute(cells(sample, position))]
+        chosen = chosen if len(chosen) < len(positions.text) else []
+    else:
+        chosen = [require_column(table, column, "data.attributes") for column in asked]
+        if not set(chosen) < set(positions.text):
+            raise InputError(
+                f"{table.source}: data.attributes must name some of the columns in data.text, and leave one as the "
+                "text. List them all in data.text."
+            )
+    if not chosen:
+        return ()
+    table.rows = iter(rows := list(table.rows))
+    columns = {position: cells((row for _, row in rows), position) for position in chosen}
+    return tuple(
+        Attribute.learn(str(table.name_of(position)), place, columns[position])
+        for place, position in enumerate(positions.text)
+        if position in columns and (asked or is_attribute(columns[position]))
+    )
 
 
 def refuse_file_names(table: Table, positions: Positions, is_named: bool) -> None:

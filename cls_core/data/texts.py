@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from cls_core.data.attributes import Attribute
 from cls_core.data.dataset import Columns
 from cls_core.data.formats.table import MAX_CELL_CHARACTERS
-from cls_core.runtime.errors import InputError
+from cls_core.runtime.errors import InputError, listing
+from cls_core.scoring.spelling import Place
 
 # Tags that hardly occur outside HTML. Other angle brackets, as around a marked word or an address, are text.
 _HTML_TAG = re.compile(
@@ -53,13 +55,29 @@ class Texts:
     columns: tuple[list[str], ...]
     # Other cells of the rows, by column name, that a prediction is to repeat.
     kept: dict[str, list[Any]] = field(default_factory=dict)
+    # A row of numbers for each text, whose first line then says the same in words.
+    attributes: np.ndarray | None = None
 
     @classmethod
-    def of(cls, columns: Sequence[list[str]]) -> "Texts":
-        """Two columns are a pair. More are joined into one text."""
-        if len(columns) <= 2:
+    def of(cls, columns: Sequence[list[str]], attributes: Sequence[Attribute] = (), place: Place = str) -> "Texts":
+        """Two columns are a pair. More, or any beside `attributes`, are joined into one text."""
+        if len(columns) <= 2 and not attributes:
             return cls(tuple(columns))
-        return cls((["\n".join(filter(None, row)) for row in zip(*columns, strict=True)],))
+        taken = {attribute.position for attribute in attributes}
+        prose = (column for position, column in enumerate(columns) if position not in taken)
+        texts = ["\n".join(filter(None, row)) for row in zip(*prose, strict=True)]
+        if not attributes:
+            return cls((texts,))
+        # The words come first, where no cut reaches them.
+        words = zip(*(map(attribute.words, columns[attribute.position]) for attribute in attributes), strict=True)
+        openings = (", ".join(filter(None, row)) for row in words)
+        texts = [f"{first}\n{text}" if first or text else "" for first, text in zip(openings, texts, strict=True)]
+        return cls((texts,), {}, np.hstack([a.vectors(columns[a.position], place) for a in attributes]))
+
+    @property
+    def prose(self) -> tuple[list[str], ...]:
+        """The columns without the attributes' words."""
+        return self.columns if self.attributes is None else ([text.partition("\n")[2] for text in self.columns[0]],)
 
     def __len__(self) -> int:
         return len(self.columns[0])
@@ -73,10 +91,18 @@ class Texts:
         return content.hexdigest()[:16]
 
     def take(self, indices: Sequence[int] | np.ndarray) -> "Texts":
-        return Texts(tuple([column[index] for index in np.asarray(indices).tolist()] for column in self.columns))
+        rows = np.asarray(indices, dtype=int).tolist()
+        kept = {name: [cells[row] for row in rows] for name, cells in self.kept.items()}
+        attributes = None if self.attributes is None else self.attributes[rows]
+        return Texts(tuple([column[row] for row in rows] for column in self.columns), kept, attributes)
 
     def joined(self, other: "Texts") -> "Texts":
-        return Texts(tuple(ours + theirs for ours, theirs in zip(self.columns, other.columns, strict=True)))
+        """It keeps no cells. Where the other texts have no attributes, they get the mean of these."""
+        columns = tuple(ours + theirs for ours, theirs in zip(self.columns, other.columns, strict=True))
+        if (ours := self.attributes) is None:
+            return Texts(columns)
+        theirs = np.tile(ours.mean(axis=0), (len(other), 1)) if other.attributes is None else other.attributes
+        return Texts(columns, {}, np.concatenate([ours, theirs]))
 
     def is_blank(self, index: int) -> bool:
         return not any(column[index] for column in self.columns)
@@ -101,14 +127,16 @@ def texts_from_values(values: Any, trained_on: Columns) -> Texts:
     columns: tuple[list[str], ...] = tuple([] for _ in range(width))
     for index, value in enumerate(values):
         cells = value if isinstance(value, list | tuple | np.ndarray) else [value]
-        if width > 2 and len(cells) == 1:
+        if width > 2 and len(cells) == 1 and not trained_on.attributes:
             cells = [*cells, *[""] * (width - 1)]
         if len(cells) != width:
-            wanted = "a pair of texts (on the command line, --text twice)" if width == 2 else "one text"
+            wanted = "a pair of texts (on the command line, --text twice)" if trained_on.is_pair else "one text"
+            if trained_on.attributes:
+                wanted = f"{listing(trained_on.text, 30)}, in that order (on the command line, --text for each)"
             raise InputError(f"Input {index} has {len(cells)} text(s), and this model takes {wanted}.")
         try:
             for column, cell in zip(columns, cells, strict=True):
                 column.append(clean_text(cell, trained_on.html))
         except ValueError as error:
             raise InputError(f"Input {index}: {error}.") from None
-    return Texts.of(columns)
+    return Texts.of(columns, trained_on.attributes, "Input {}".format)

@@ -156,7 +156,7 @@ def _model_card(model: Exportable) -> str:
     chances = f"Their {'sigmoid' if problem.takes_several else 'softmax'} gives calibrated probabilities.{threshold}"
     if offsets := model.description.calibration.offsets:
         chances += (
-            " They include the offsets below, which suit the metric. For the probabilities, subtract those first."
+            " They include the offsets below, which decide the labels. For the probabilities, subtract those first."
         )
     sections = {
         "Use": block('SentenceTransformer(FOLDER).encode(["a text"])')
@@ -186,11 +186,11 @@ def _verify(model: Exportable, out: Path, texts: Texts) -> None:
         raise WorkFailed(f"The export of {model.folder} is off by {error:.2g}, so it was not kept.")
 
 
-def write_hf(folder: Path, out: Path) -> None:
-    model = Exportable(folder)
-    settings, network = model.config.model, model.network
+def write_hf(model: Exportable, out: Path) -> None:
+    folder, settings, network = model.folder, model.config.model, model.network
     is_first_token = network.backbone.pooling(settings) in ("cls", "pooler")
     lacking = {
+        "columns beside the text (data.attributes)": network.layout.attributes > 0,
         "attention pooling": settings.pooling == "attention",
         f"{model.cutter.truncation} truncation": model.cutter.truncation not in ("head", "tail"),
         "the first token of several layers": is_first_token and len(network.pooled_layers) > 1,

@@ -1,8 +1,9 @@
 """A text model as one ONNX graph, from the tokenizer's output to calibrated scores; and what all exports share."""
 
 import logging
+import shutil
 import warnings
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -28,9 +29,9 @@ from cls_core.models.folder import load_network
 from cls_core.prediction.predictor import Predictor
 from cls_core.runtime.errors import InputError, WorkFailed, first_line
 from cls_core.runtime.files import json_bytes
-from cls_core.scoring.acceptance import Rule
+from cls_core.scoring.acceptance import Recalls, Rule
 from cls_core.scoring.kinds import problem_to_json
-from cls_core.tasks.saved_model import read_acceptance, read_description
+from cls_core.tasks.saved_model import ACCEPTANCE, read_acceptance, read_description
 from cls_core.tasks.text.model import TextNetwork, make_cutter, make_template
 
 _TOLERANCE = 1e-3
@@ -53,13 +54,18 @@ def _with_prefix(network: TextNetwork) -> processors.PostProcessor:
 class Exportable:
     """A text model on the encoder's stock forward pass, with the predictor that an export has to agree with."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.description = folder, read_description(folder)
+    def __init__(self, folder: Path, min_precision: float | None = None, min_recall: Recalls | None = None) -> None:
+        description = read_description(folder)
+        self.folder, self.min_precision, self.rule = folder, min_precision, Rule(description.calibration)
+        if min_precision is not None or min_recall:
+            self.rule = read_acceptance(folder).rule(
+                description.problem, description.calibration, min_precision, min_recall
+            )
+        # A least recall is no more than other offsets, which every export holds.
+        self.description = replace(description, calibration=self.rule.calibration)
         config = self.description.exact_config
         if not isinstance(config, TextConfig):
-            raise InputError(
-                f"{folder} holds a {config.task} model, and only text models export. Use cls_core.predict."
-            )
+            raise InputError(f"{folder} holds a {config.task} model, and only text models export. Use clstune predict.")
         network = load_network(folder, self.description, {"train.fast": False}).eval()
         assert isinstance(network, TextNetwork)
         self.config, self.network, self.columns = config, network, 1 + self.description.columns.is_pair
@@ -90,23 +96,24 @@ class Exportable:
         return float(np.abs(scores - wanted).max() / problem.score_unit)
 
 
-def _sample(lengths: list[int], columns: int) -> Texts:
-    words = ["one", "of", "the", "2", "new", "cards", "is", "not"]
+def _sample(model: Exportable, lengths: list[int]) -> Texts:
+    words, width = ["one", "of", "the", "2", "new", "cards", "is", "not"], model.network.layout.attributes
     texts = [" ".join(words[index**2 % 7] for index in range(length)) for length in lengths]
-    return Texts((texts, texts[::-1])[:columns])
+    attributes = np.random.default_rng(0).random((len(texts), width), np.float32) if width else None
+    return Texts((texts, texts[::-1])[: model.columns], {}, attributes)
 
 
 def check_texts(model: Exportable) -> Texts:
     """Short, of middling length, and too long."""
-    return _sample([1, model.cutter.room // 2, model.cutter.room + 3], model.columns)
+    return _sample(model, [1, model.cutter.room // 2, model.cutter.room + 3])
 
 
 class _PaddedClassifier(nn.Module):
     """A tokenizer can keep a text's start or its end. The other two ways of cutting are part of the graph."""
 
-    def __init__(self, model: Exportable, rule: Rule | None) -> None:
+    def __init__(self, model: Exportable) -> None:
         super().__init__()
-        self.network, self.description, self.rule = model.network, model.description, rule
+        self.network, self.description, self.limits = model.network, model.description, model.rule.limits
         self.template, self.cutter = model.template, model.cutter
 
     def _sources(self, lengths: Tensor, width: int) -> tuple[Tensor, Tensor]:
@@ -139,16 +146,19 @@ class _PaddedClassifier(nn.Module):
         pooled = self._pooled(segments, filled, None).reshape(*sources.shape[:2], -1)
         return self.network.chunk_pooling(pooled, sizes[:, :, 0] > 0)
 
-    def forward(self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None) -> Any:
+    def forward(self, input_ids: Tensor, attention_mask: Tensor, further: Tensor | None = None) -> Any:
+        """`further` holds the attributes, or the token types of pairs. No model has both."""
+        types, attributes = (None, further) if self.network.layout.attributes else (further, None)
         problem, calibration = self.description.problem, self.description.calibration
-        features = self.network.projection(self._features(input_ids, attention_mask, token_type_ids))
+        features = self.network.projection(self._features(input_ids, attention_mask, types))
+        features = self.network.with_attributes(features, attributes)
         scores = problem.scores(self.network.head(features), calibration)
         # With the offsets in it, so that whoever takes the highest score gets the label that `predict` gives.
         shifted = problem.shifted(scores, calibration.offsets)
-        if self.rule is None:
+        if self.limits is None:
             return shifted
         certainty = problem.certainty(scores, calibration)
-        return shifted, self.rule.accepts(certainty, self.network.head.familiarity(features))
+        return shifted, self.limits.accepts(certainty, self.network.head.familiarity(features))
 
 
 def _verify(model: Exportable, path: Path) -> None:
@@ -159,25 +169,25 @@ def _verify(model: Exportable, path: Path) -> None:
             raise WorkFailed(f"The ONNX graph of {model.folder} is off by {error:.2g}, so it was not kept.")
 
 
-def write_onnx(model: Exportable, out: Path, min_precision: float | None) -> None:
+def write_onnx(model: Exportable, out: Path) -> None:
     from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
     description, truncation = model.description, model.cutter.truncation
     if model.columns == 2 and truncation not in ("head", "tail"):
         raise InputError(f"{model.folder} cuts pairs by {truncation}, which does not export. Train with head or tail.")
-    rule = None if min_precision is None else read_acceptance(model.folder).rule(min_precision)
-    example = as_feed(
-        encode(model.tokenizer(), _sample([3, 2 * model.cutter.room + 2], model.columns)), model.input_names
-    )
+    texts, limits = _sample(model, [3, 2 * model.cutter.room + 2]), model.rule.limits
+    example = as_feed(encode(model.tokenizer(), texts), model.input_names, texts)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
             program = torch.onnx.export(
-                _PaddedClassifier(model, rule).eval(),
+                _PaddedClassifier(model).eval(),
                 tuple(map(torch.from_numpy, example.values())),
-                input_names=model.input_names,
-                output_names=["scores", *(["accepted"] if rule else [])],
-                dynamic_shapes=[{0: "texts", 1: "tokens"}] * len(example),
+                input_names=list(example),
+                output_names=["scores", *(["accepted"] if limits else [])],
+                dynamic_shapes=[
+                    {0: "texts"} if name == "attributes" else {0: "texts", 1: "tokens"} for name in example
+                ],
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
@@ -200,6 +210,10 @@ def write_onnx(model: Exportable, out: Path, min_precision: float | None) -> Non
         "columns": asdict(description.columns),
         "calibration": asdict(description.calibration),
         "sheet": model.config.data.sheet,
-        "min_precision": min_precision,
+        "min_precision": model.min_precision,
+        "certainty": limits and limits.certainty,
+        "recalls": list(model.rule.recalls.items()),
     }
+    if (model.folder / ACCEPTANCE).is_file():
+        shutil.copyfile(model.folder / ACCEPTANCE, out / ACCEPTANCE)
     (out / DESCRIPTION).write_bytes(json_bytes(for_predict))

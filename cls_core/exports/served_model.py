@@ -3,7 +3,7 @@
 import importlib
 import os
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import pandas as pd
@@ -28,8 +28,9 @@ class Classifier(PythonModel):
         # The code that was logged with this model.
         self.package = importlib.import_module(context.model_config["package"])
         # In fp32 an answer does not depend on the other rows of its request.
-        loading = _thread(os.getpid()).submit(self.package.load, context.artifacts["model"], precision="fp32")
-        self.predictor = loading.result()
+        loader = context.model_config["loader"]
+        load = partial(self.package.load, precision="fp32") if loader == "load" else self.package.load_onnx
+        self.predictor = _thread(os.getpid()).submit(load, context.artifacts["model"]).result()
         self.columns = context.model_config["columns"]
 
     def predict(self, context: Any, model_input: pd.DataFrame, params: dict[str, Any] | None = None) -> pd.DataFrame:
@@ -41,8 +42,10 @@ class Classifier(PythonModel):
             )
         rows = [dict(zip(names, cells, strict=True)) for cells in model_input.to_numpy(object)]
         inputs = [[row.get(name) for name in self.columns] for row in rows] if self.columns else rows
-        # MLflow gives every parameter a value, and 0 stands for not asked.
-        options: dict[str, Any] = {name: (params or {}).get(name) or None for name in ("top_k", "min_precision")}
+        # MLflow gives every parameter a value, and 0 or an empty text stands for not asked.
+        options: dict[str, Any] = {name: value for name, value in (params or {}).items() if value}
+        # A label may hold a comma, but hardly a line break.
+        options.update({"min_recall": options["min_recall"].splitlines()} if "min_recall" in options else {})
         try:
             predictions = _thread(os.getpid()).submit(self.predictor.predict, inputs, **options).result()
         except self.package.InputError as error:

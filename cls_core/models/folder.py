@@ -73,7 +73,7 @@ def load_network(folder: Path, description: Description, changes: dict[str, Any]
     config = description.exact_config.replace(changes or {})
     # New layers draw their first weights, which must not move the caller's generator.
     with torch.random.fork_rng([]):
-        network = task_for(config).restore(config, description.problem, folder)
+        network = task_for(config).restore(config, description.problem, description.columns, folder)
     with reading(folder / WEIGHTS):
         network.load_state_dict(read_weights(folder))
     return network

@@ -15,7 +15,7 @@ from cls_core.data.texts import Texts
 from cls_core.models.trained_rows import TrainedRows
 from cls_core.runtime.device import Runtime
 from cls_core.runtime.errors import InputError
-from cls_core.scoring.problem import Problem
+from cls_core.scoring.problem import Calibration, Problem
 from cls_core.tasks.catalogue import read_dataset
 from cls_core.tasks.interface import Network
 from cls_core.tasks.saved_model import Description
@@ -46,14 +46,16 @@ class Explainer:
             spans += [(column, words[i].start(), words[i : i + size][-1].end()) for i in range(0, len(words), size)]
         return spans
 
-    def _words(self, texts: list[str]) -> dict[str, list[dict[str, Any]]]:
+    def _words(self, row: Texts, calibration: Calibration) -> dict[str, list[dict[str, Any]]]:
         """A word's weight is what the answer's log-odds, or a regression's value, lose without it."""
+        texts = [column[0] for column in row.columns]
         spans, columns = self._spans(texts), tuple([text] for text in texts)
         for column, start, end in spans:
             for index, text in enumerate(texts):
                 columns[index].append(f"{text[:start]} {text[end:]}" if index == column else text)
-        logits = infer(self.network, self.network.encode(Texts(columns)), self.runtime).astype(float)
-        problem, calibration = self.description.problem, self.description.calibration
+        variants = replace(row.take([0] * len(columns[0])), columns=columns)
+        logits = infer(self.network, self.network.encode(variants), self.runtime).astype(float)
+        problem = self.description.problem
         scores, words = problem.scores(logits, calibration), [texts[column][start:end] for column, start, end in spans]
         outputs = [int(problem.shifted(scores[:1], calibration.offsets).argmax())]
         if problem.takes_several:
@@ -103,11 +105,11 @@ class Explainer:
             for value, row in zip(likeness.tolist(), found.tolist(), strict=True)
         ]
 
-    def explain(self, inputs: Any) -> list[dict[str, Any]]:
+    def explain(self, inputs: Any, calibration: Calibration) -> list[dict[str, Any]]:
         if not isinstance(inputs, Texts):
             raise InputError("Only a text model has words to explain by. Leave out --explain.")
-        found = [{"words": self._words(list(texts))} for texts in zip(*inputs.columns, strict=True)]
+        found = [{"words": self._words(inputs.take([row]), calibration)} for row in range(len(inputs))]
         if self._training_rows is None:
             return found
-        directions = self._directions(replace(inputs, kept={}))
+        directions = self._directions(inputs)
         return [{**entry, "nearest": self._nearest(row)} for entry, row in zip(found, directions, strict=True)]

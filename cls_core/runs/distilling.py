@@ -1,8 +1,7 @@
 """Gives a student the training rows, and any unlabelled ones, with a teacher's probabilities as their targets."""
 
+import time
 from dataclasses import replace
-from functools import reduce
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,13 +9,11 @@ import numpy as np
 from cls_core.config.fields import Role
 from cls_core.config.own_metric import is_own
 from cls_core.config.schema import TextConfig
-from cls_core.data.dataset import BLOCK_ROWS, Columns, Dataset, Split
-from cls_core.data.near_duplicates import first_equal
-from cls_core.data.reading import Source, read_texts
-from cls_core.data.texts import Texts
+from cls_core.data.dataset import Dataset, Split
 from cls_core.prediction.predictor import Predictor
 from cls_core.runtime.errors import InputError, listing
 from cls_core.scoring.spelling import label_key
+from cls_core.tasks.saved_model import WEIGHTS
 
 # Soft targets bear a higher rate and more passes than labels do, since they leave less to overfit.
 _STUDENT_SETTINGS = {"train.lr": 2e-4, "train.epochs": 6, "train.patience": None, "train.smooth": True}
@@ -34,20 +31,7 @@ def student_settings(teacher: Predictor) -> dict[str, Any]:
     return {**{key: value for key, value in config.flat().items() if key in keys}, **_STUDENT_SETTINGS}
 
 
-def _unlabelled_texts(path: str | Path, teacher: Predictor, dataset: Dataset) -> Texts:
-    """Each once, and none that the labelled data holds: a dev or test text must not be trained on."""
-    source = Source(path, dataset.columns, Columns(), None, dataset.problem, teacher.config.data)
-    blocks = list(read_texts(source, BLOCK_ROWS))
-    texts = Texts(tuple([t for block in blocks for t in block.columns[i]] for i in range(len(blocks[0].columns))))
-    labelled = reduce(Split.joined, filter(None, [dataset.known, dataset.test])).inputs
-    assert isinstance(labelled, Texts)
-    first = first_equal([*labelled.keys(), *texts.keys()])[len(labelled) :] - len(labelled)
-    return texts.take(
-        [row for row in np.flatnonzero(first == np.arange(len(texts))).tolist() if not texts.is_blank(row)]
-    )
-
-
-def taught(dataset: Dataset, teacher: Predictor, unlabelled: str | Path | None) -> Dataset:
+def taught(dataset: Dataset, teacher: Predictor) -> Dataset:
     problem, theirs = dataset.problem, list(map(label_key, teacher.problem.names))
     ours = list(map(label_key, problem.names))
     if problem.kind != teacher.problem.kind or sorted(ours) != sorted(theirs):
@@ -57,15 +41,41 @@ def taught(dataset: Dataset, teacher: Predictor, unlabelled: str | Path | None) 
         )
     order = list(map(theirs.index, ours)) or [0]
 
+    if dataset.columns.attributes != teacher.columns.attributes:
+        raise InputError(
+            "The columns beside the text hold other values than the teacher's. Give the data that it was trained on."
+        )
+
     def scores(texts: Any) -> np.ndarray:
         return teacher.scores(texts)[:, order]
 
     train = replace(dataset.train, soft=problem.soft_targets(scores(dataset.train.inputs)))
-    extra = _unlabelled_texts(unlabelled, teacher, dataset) if unlabelled else None
+    extra = dataset.pool and dataset.pool.inputs.take(dataset.pool.open_to(train.groups))
     if not extra:
         return replace(dataset, train=train)
     found, groups = scores(extra), dataset.known.groups.max() + 1 + np.arange(len(extra))
     train = train.joined(
         Split(extra, problem.decide(found, teacher.calibration), groups, soft=problem.soft_targets(found))
     )
-    return replace(dataset, train=train).with_notes([f"{len(extra):,} of the training rows are new unlabelled texts."])
+    return replace(dataset, train=train).with_notes([f"{len(extra):,} of the training rows are from the pool."])
+
+
+def side_by_side(models: dict[str, Predictor], dataset: Dataset, metric: str) -> list[dict[str, Any]]:
+    """Each model's score on the test rows that are new to all, its size, and its speed on the same texts."""
+    rows = dataset.test or dataset.dev
+    is_new = ~np.any([model.was_trained_on(rows.inputs) for model in models.values()], axis=0)
+    scored, found = rows.take(np.flatnonzero(is_new)) if is_new.any() else rows, []
+    for name, model in models.items():
+        # The first batch sets up the kernels, which is no part of the speed.
+        model.scores(scored.inputs.take([0]))
+        started = time.perf_counter()
+        scores = model.scores(scored.inputs)
+        speed, said = len(scored) / (time.perf_counter() - started), model.problem.decide(scores, model.calibration)
+        predicted = dataset.problem.encode(list(map(model.problem.spell, said)), str)
+        predicted = predicted[:, : dataset.problem.outputs] if dataset.problem.takes_several else predicted
+        score = dataset.problem.measure(predicted, scored.targets)[metric] if is_new.any() else None
+        megabytes = (model.folder / WEIGHTS).stat().st_size / 1e6
+        found.append(
+            {"model": name, f"{'test' if dataset.test else 'dev'} {metric}": score, "MB": megabytes, "texts/s": speed}
+        )
+    return found

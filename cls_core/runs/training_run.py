@@ -49,6 +49,9 @@ class Trained(Tabular):
     # The content of metrics.json.
     metrics: dict[str, Any]
 
+    def __repr__(self) -> str:
+        return f"<Trained: {self._caption()}>"
+
     def _table(self) -> dict[str, Any]:
         rows = self.metrics["history"]
         return {
@@ -181,7 +184,7 @@ def advancing(
         evaluation = run.advance(on_step)
         if run.config is not asked:
             yield f"Out of memory: started again with batches of {run.config.train.batch_size}."
-        if checkpoint and not run.trainer.done and (started := time.monotonic()) >= next_checkpoint:
+        if checkpoint and run.has_stepped and not run.trainer.done and (started := time.monotonic()) >= next_checkpoint:
             _save_checkpoint(run, checkpoint)
             next_checkpoint = started + (time.monotonic() - started) * _WORK_PER_CHECKPOINT
         yield _describe(evaluation, run.trainer)

@@ -41,6 +41,15 @@ def progress_console() -> Console:
     return Console(stderr=True, markup=False, highlight=False, soft_wrap=True, **forced)  # type: ignore[arg-type]
 
 
+def command_parser(module: str, description: str, *examples: str) -> argparse.ArgumentParser:
+    """It spells the command as the user did: `clstune NAME`, or `python -m` with the module."""
+    name = sys.argv[0] if sys.argv[0].startswith("clstune ") else f"python -m {module}"
+    epilog = "\n".join(["examples:", *(f"  {name} {example}".rstrip() for example in examples)])
+    return argparse.ArgumentParser(
+        name, None, description, epilog, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+
+
 def positive_int(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 up")
@@ -53,7 +62,16 @@ def add_set_option(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="KEY=VALUE",
-        help="change one setting, such as train.epochs=3; the value is YAML; may be repeated",
+        help="change one setting, such as train.epochs=3; may be repeated; `clstune keys` lists them",
+    )
+
+
+def add_decision_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--min-precision", type=float, metavar="P", help="accept only the rows that keep this precision, such as 0.95"
+    )
+    parser.add_argument(
+        "--min-recall", action="append", metavar="CLASS=R", help="find at least this share of a class, as in abuse=0.9"
     )
 
 
@@ -64,9 +82,6 @@ def add_inference_options(parser: argparse.ArgumentParser) -> None:
         default="auto",
         choices=["auto", "fp32", "bf16", "fp16"],
         help="auto: the precision of training where this machine has it natively, else fp32",
-    )
-    parser.add_argument(
-        "--min-precision", type=float, metavar="P", help="accept only the rows that keep this precision, such as 0.95"
     )
     parser.add_argument("--text-column", action="append", metavar="NAME", help="give it twice for pairs")
     parser.add_argument("--encoding", help="the file's encoding, if it is not detected rightly")
@@ -86,7 +101,7 @@ def run_command(parser: argparse.ArgumentParser, work: Callable[[argparse.Namesp
         work(arguments)
         sys.stdout.flush()
     except InputError as error:
-        say(f"error: {error}")
+        say(f"error: {error.for_command()}")
         sys.exit(2)
     except BrokenPipeError:
         # The reader (`| head`) has left before the end. Exit as other programs do, and keep the last flush quiet.

@@ -10,11 +10,32 @@ from pathlib import Path
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 # Below this similarity a suggestion is more often another word than the one that was meant.
 _SUGGESTION_CUTOFF = 0.75
+# The options in a message, unless they belong to a whole command that it tells the user to run.
+_OPTION = re.compile(
+    r"(?P<command>clstune \w+ .*)"
+    r"|--set (?:'(?P<quoted_key>[\w.]+)=(?P<quoted_value>[^']+)'|(?P<key>[\w.]+)=(?P<value>\S*[^\s.,]))"
+    r"|(?<![\w'\"-])--(?P<option>set|data|name|out|space|from|trials|by|keep|explain|(?:text|label)-column|fold-dev)\b"
+    r"(?: (?P<placeholder>[A-Z]+)\b)?"
+)
+_ARGUMENTS = {"set": "overrides", "from": "from_study", "text-column": "text_columns"}
+_WORDS = {"true": "True", "false": "False", "null": "None"}
 
 
 def printable(text: str) -> str:
     """Users' text with its control characters spelt out, so that it cannot command a terminal."""
     return _UNPRINTABLE.sub(lambda found: repr(found[0])[1:-1], text)
+
+
+def _as_argument(found: re.Match[str]) -> str:
+    if found["command"]:
+        return found[0]
+    if key := found["key"] or found["quoted_key"]:
+        value = found["value"] or found["quoted_value"]
+        parts = re.split(r"([][,])", value) if value.startswith("[") else [value]
+        spelt = (_WORDS.get(part) or (part if re.fullmatch(r"[][,]|[\d.]*", part) else f'"{part}"') for part in parts)
+        return f'overrides={{"{key}": {"".join(spelt)}}}'
+    name = _ARGUMENTS.get(found["option"], found["option"].replace("-", "_"))
+    return f"`{name}={found['placeholder']}`" if found["placeholder"] else f"`{name}`"
 
 
 class InputError(Exception):
@@ -24,6 +45,10 @@ class InputError(Exception):
         super().__init__(*dict.fromkeys(map(printable, problems)))
 
     def __str__(self) -> str:
+        """With a command's options as the arguments that a function takes for them."""
+        return _OPTION.sub(_as_argument, self.for_command())
+
+    def for_command(self) -> str:
         if len(self.args) == 1:
             return self.args[0]
         return f"{len(self.args)} problems:\n" + "\n".join(f"  - {problem}" for problem in self.args)

@@ -5,8 +5,8 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -113,3 +113,13 @@ def digest(value: Any) -> str:
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def megabytes(paths: Iterable[Path]) -> float:
+    """Of these files, and those in these folders. One that is linked into several places counts once."""
+    sizes = {}
+    for file in (file for path in paths for file in (path, *path.rglob("*"))):
+        # A running search may remove a file at any time.
+        with suppress(OSError):
+            sizes.update({(found := file.lstat()).st_ino: found.st_size} if file.is_file() else {})
+    return sum(sizes.values()) / 1e6

@@ -33,3 +33,8 @@ def format_metrics(metrics: Mapping[str, float], baseline: Mapping[str, float] |
 
 def format_baseline(baseline: Mapping[str, float]) -> str:
     return f"always the commonest answer: {format_metrics({k: baseline[k] for k in ('accuracy', 'macro_f1')})}"
+
+
+def where_defined(scores: Mapping[str, Any]) -> dict[str, Any]:
+    """A class's scores for people to read. Without rows of the class, a score of 0 would look like a failure."""
+    return {**scores, **({} if scores["support"] else dict.fromkeys(("precision", "recall", "f1")))}

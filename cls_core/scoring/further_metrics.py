@@ -16,6 +16,8 @@ from cls_core.scoring.metrics import ratio
 from cls_core.scoring.problem import FurtherMetric, Problem, ScoredRows
 from cls_core.scoring.single_label import SingleLabel
 
+_OF_A_CLASS = ("precision", "recall", "f1")
+
 
 def _weighted_f1(problem: Problem, outcomes: ScoredRows, targets: np.ndarray) -> float:
     assert isinstance(problem, Classes)
@@ -81,3 +83,19 @@ def _further_metric(problem: Problem, name: str) -> FurtherMetric | None:
 def scored_by(problem: Problem, metric: str | None) -> Problem:
     """The problem, with this metric among its scores. For a user's own, this runs the user's code."""
     return replace(problem, further=_further_metric(problem, problem.choose_metric(metric)))
+
+
+def _of_class(name: str, focus: int | None, problem: Problem, outcomes: ScoredRows, targets: np.ndarray) -> float:
+    rows = problem.per_class(outcomes.predicted, targets)
+    counted = [row for row in rows if row["support"]] if focus is None else [rows[focus]]
+    return float(np.mean([row[name] for row in counted or rows]))
+
+
+def evaluated_by(problem: Problem, metric: str, focus: int | None) -> Problem:
+    """As `scored_by`, with three scores that no training should aim at: of the class in `focus`, or their mean."""
+    if metric in _OF_A_CLASS and problem.names:
+        return replace(problem, further=FurtherMetric(metric, partial(_of_class, metric, focus)))
+    fitting = (*problem.metrics, *problem.further_metrics, *(_OF_A_CLASS if problem.names else ()))
+    if metric not in fitting and not is_own(metric):
+        raise InputError(f"There is no metric {metric!r} here. Give module:function, or one of {', '.join(fitting)}.")
+    return scored_by(problem, metric)

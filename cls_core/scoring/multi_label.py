@@ -164,6 +164,14 @@ class MultiLabel(Classes):
     def decide(self, scores: Any, calibration: Calibration) -> Any:
         return self.shifted(scores, calibration.offsets) >= calibration.threshold
 
+    def shortfalls(self, scores: np.ndarray, calibration: Calibration) -> np.ndarray:
+        gaps = self.evidence(np.array(calibration.threshold)) - self.evidence(self.shifted(scores, calibration.offsets))
+        return gaps.clip(0)
+
+    def closeness(self, scores: np.ndarray, calibration: Calibration, weights: np.ndarray) -> np.ndarray:
+        """The labels' variances, which add up to how much the row's answer would surprise."""
+        return 4 * (scores * (1 - scores)) @ weights
+
     def certainty(self, scores: Any, calibration: Calibration) -> Any:
         """The chance that every label's decision is right, were they independent."""
         is_said = 1.0 * self.decide(scores, calibration)

@@ -46,6 +46,8 @@ class ScoredRows:
     familiarity: np.ndarray | None = None
     # All probabilities, kept only for a metric that needs them.
     scores: np.ndarray | None = None
+    # As `Problem.shortfalls`, kept only to choose the offsets for a least recall.
+    shortfalls: np.ndarray | None = None
 
     def arrays(self) -> dict[str, np.ndarray]:
         return {name: array for name, array in vars(self).items() if array is not None}
@@ -236,6 +238,14 @@ class Problem(ABC):
     @abstractmethod
     def decide(self, scores: np.ndarray, calibration: Calibration) -> np.ndarray:
         """Predictions in the form of the targets."""
+
+    def shortfalls(self, scores: np.ndarray, calibration: Calibration) -> np.ndarray | None:
+        """For each row and class: how far the class's offset must rise for the row to get it."""
+        return None
+
+    def closeness(self, scores: np.ndarray, calibration: Calibration, weights: np.ndarray) -> np.ndarray:
+        """How near each row is to another prediction, times the `weights` of the classes that are in doubt."""
+        raise InputError("A regression has no doubt to rank rows by. Label rows that you draw at random.")
 
     def confidence(self, scores: np.ndarray, decision: Any) -> Any:
         """The `score` of one row's prediction."""

@@ -131,6 +131,16 @@ class SingleLabel(Classes):
     def decide(self, scores: Any, calibration: Calibration) -> Any:
         return self.shifted(scores, calibration.offsets).argmax(1)
 
+    def shortfalls(self, scores: np.ndarray, calibration: Calibration) -> np.ndarray:
+        logs = np.log(self.shifted(scores, calibration.offsets).clip(1e-300))
+        return logs.max(axis=1, keepdims=True) - logs
+
+    def closeness(self, scores: np.ndarray, calibration: Calibration, weights: np.ndarray) -> np.ndarray:
+        """One minus the margin between the two likeliest classes."""
+        two = np.argpartition(-(shifted := self.shifted(scores, calibration.offsets)), 1, axis=1)[:, :2]
+        first, second = np.take_along_axis(shifted, two, axis=1).T
+        return (1 - (first - second)) * weights[two].mean(axis=1)
+
     def certainty(self, scores: Any, calibration: Calibration) -> Any:
         decided = self.decide(scores, calibration)[:, None]
         found = np.take_along_axis(scores, decided, 1) if isinstance(scores, np.ndarray) else scores.gather(1, decided)

@@ -42,22 +42,26 @@ class Audit(Tabular):
     # Pairs of classes with the number of rows that were taken for each other, most first.
     confused: list[tuple[Any, Any, int]]
 
+    def __repr__(self) -> str:
+        doubted = sum(row["doubt"] > 0.5 for row in self.rows)
+        return f"<Audit of {len(self.rows):,} rows: for {doubted:,}, another label is likelier>"
+
     def _table(self) -> dict[str, Any]:
         return {"data": self.rows}
 
 
 def _out_of_sample(trainer: Trainer, rows: Split, known: int) -> np.ndarray:
     """Logits for the first `known` rows; those after them are class names."""
-    features, parts = trainer.frozen_features(), trainer.network.feature_parts
+    features, layout = trainer.frozen_features(), trainer.network.layout
     loss = Loss(trainer.problem, rows, trainer.settings, torch.device("cpu"))
     if len(rows) <= 2 * LEAVE_OUT_ROWS:
-        return leave_out(features, parts, rows, known, loss).logits
+        return leave_out(features, layout, rows, known, loss).logits
     sample = np.arange(0, known, -(-known // LEAVE_OUT_ROWS))
-    ridge = leave_out(features[sample], parts, rows.take(sample), len(sample), loss).ridge
+    ridge = leave_out(features[sample], layout, rows.take(sample), len(sample), loss).ridge
     logits = np.zeros((known, trainer.problem.outputs), dtype=np.float32)
     anchors = _ANCHORS if _ANCHORS_PER_CLASS * trainer.problem.outputs <= _ANCHORS else None
     for kept, held in folds(trainer.dataset, _FOLDS):
-        head = fit_kernel_head(features[kept].__getitem__, parts, rows.take(kept), loss, ridge, anchors)
+        head = fit_kernel_head(features[kept].__getitem__, layout, rows.take(kept), loss, ridge, anchors)
         logits[held] = torch.cat([head(block) for block in features[held].split(4096)]).numpy()
     return logits
 

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch import Tensor
 from cls_core.config.schema import RunConfig, TextConfig
 from cls_core.data.dataset import Dataset
 from cls_core.data.splitting import Partition, sample_rows
+from cls_core.data.texts import Texts
 from cls_core.runtime.device import Runtime
 from cls_core.tasks.interface import Batch
 from cls_core.tasks.text.backbone import load_backbone
@@ -84,13 +86,19 @@ def _screen_length(
     found = infer(network, WatchedExamples(setup.examples, on_batch), runtime, None, every_feature)
     seconds = (time.perf_counter() - started) / len(found)
     vectors = torch.from_numpy(found).unflatten(2, (len(pooled), size))
+    texts = setup.rows.inputs
+    assert isinstance(texts, Texts)
+    attributes = None if texts.attributes is None else torch.from_numpy(texts.attributes)
 
     def scored(pooling: str, layers: tuple[int, ...], with_names: bool) -> tuple[Variant, Tensor]:
         on_batch()
         features = vectors[:, choices["model.pooling"].index(pooling), list(map(pooled.index, layers))].flatten(1)
+        features = network.with_attributes(features, attributes)
         rows = setup.rows.take(np.arange(min(len(setup.rows), 2 * LEAVE_OUT_ROWS) if with_names else len(sample.train)))
         loss = Loss(problem, rows, config.train, runtime.device)
-        left_out = leave_out(features[: len(rows)], len(layers), rows, len(sample.train), loss)
+        left_out = leave_out(
+            features[: len(rows)], replace(network.layout, parts=len(layers)), rows, len(sample.train), loss
+        )
         calibration = problem.calibrate(left_out.logits, left_out.targets, config.train)
         outcomes = problem.judge(left_out.logits, left_out.targets, calibration, config.train.metric)
         settings = {"model.pooling": pooling, "model.pool_layers": layer_sets[layers]}

@@ -40,6 +40,8 @@ def prepare_dataset(dataset: Dataset, configs: Sequence[RunConfig]) -> Dataset:
             dataset.problem.check(config.train)
     if not configs[0].takes_steps and configs[0].adversarial.method != "none":
         problems.add("adversarial.method has no steps to attack while train.freeze is all. Remove one of them.")
+    if configs[0].task == "text" and configs[0].flat()["train.self_training"] and not configs[0].has_kernel_head:
+        problems.add("train.self_training is for a kernel head. Set model.head=kernel, or remove it.")
     with problems.collect():
         dataset = task_for(configs[0]).prepare(dataset, configs)
     problems.raise_if_any()

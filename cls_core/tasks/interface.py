@@ -17,7 +17,7 @@ from cls_core.config.schema import ConfigT
 from cls_core.data.dataset import Columns, Dataset, Inputs, Split
 from cls_core.data.reading import Source
 from cls_core.scoring.problem import Problem
-from cls_core.tasks.heads import Head, KernelHead
+from cls_core.tasks.heads import FeatureLayout, Head, KernelHead
 
 Batch = Mapping[str, Tensor]
 
@@ -37,8 +37,7 @@ class Network(nn.Module, ABC):
 
     # Linear while there are steps to take, since a kernel head is fitted and not trained.
     head: Head | KernelHead
-    # How many vectors lie side by side in the features.
-    feature_parts = 1
+    layout = FeatureLayout()
     # Of `frozen_states`, or 0 where there are none to keep.
     frozen_bytes_per_token = 0
     # Whether an input's prediction depends on those of other inputs. See `in_context`.
@@ -105,6 +104,8 @@ class Unlabelled:
     weight: float
     # Whether their classes are taken to be as common as those of the training rows.
     has_train_shares: bool
+    # Those that this run may use. Left out, all.
+    rows: np.ndarray | None = None
 
 
 @dataclass(frozen=True)
@@ -168,7 +169,7 @@ class Task(ABC, Generic[ConfigT, NetworkT]):
         """`trained` holds the indices of the known rows whose labels the run may use."""
 
     @abstractmethod
-    def restore(self, config: ConfigT, problem: Problem, folder: Path) -> NetworkT:
+    def restore(self, config: ConfigT, problem: Problem, columns: Columns, folder: Path) -> NetworkT:
         """A saved network, ready to take its weights."""
 
     @abstractmethod

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 from cls_core.config.files import read_stored_config
-from cls_core.config.migrations import upgrade_manifest
+from cls_core.config.migrations import upgrade_manifest, upgrade_weights
 from cls_core.config.schema import RunConfig
 from cls_core.data.dataset import Columns
 from cls_core.runtime.errors import InputError, reading
 from cls_core.runtime.files import json_bytes, write_file
-from cls_core.scoring.acceptance import Acceptance, Level
+from cls_core.scoring.acceptance import Acceptance
+from cls_core.scoring.drift import Profile
 from cls_core.scoring.kinds import problem_from_json
 from cls_core.scoring.problem import Calibration, Problem, ScoredRows
 
@@ -29,6 +30,9 @@ EXACT_CONFIG = "exact_config.yaml"
 WEIGHTS = "model.safetensors"
 METRICS = "metrics.json"
 ACCEPTANCE = "acceptance.json"
+PROFILE = "profile.json"
+
+Kept = TypeVar("Kept")
 
 
 @dataclass(frozen=True)
@@ -74,7 +78,7 @@ def read_weights(folder: Path) -> dict[str, Tensor]:
     from safetensors.torch import load_file
 
     with reading(folder / WEIGHTS):
-        return load_file(folder / WEIGHTS)
+        return upgrade_weights(load_file(folder / WEIGHTS))
 
 
 def weights_under(prefix: str, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -93,16 +97,29 @@ def write_metrics(folder: Path, metrics: dict[str, Any]) -> None:
 def acceptance_files(
     outcomes: ScoredRows, targets: np.ndarray, groups: np.ndarray, problem: Problem
 ) -> dict[str, bytes]:
+    """What a model folder keeps of its held-out predictions."""
     acceptance = Acceptance.of(outcomes, ~problem.mistakes(outcomes.predicted, targets), groups)
-    return {ACCEPTANCE: json_bytes(asdict(acceptance))} if acceptance else {}
+    if acceptance is None:
+        return {}
+    if outcomes.shortfalls is not None:
+        acceptance = acceptance.with_recalls(outcomes.shortfalls, problem.dense(targets), groups)
+    profile = Profile.of(outcomes, targets, groups, problem)
+    return {PROFILE: json_bytes(asdict(profile)), ACCEPTANCE: json_bytes(asdict(acceptance))}
+
+
+def _read_held_out(path: Path, purpose: str, build: Callable[[dict[str, Any]], Kept]) -> Kept:
+    if not path.is_file():
+        raise InputError(
+            f"{path.parent} has no record of held-out predictions. {purpose} needs a model that predicts labels, from "
+            "a search or from a training with a dev set. Train it again if it is an older one."
+        )
+    with reading(path):
+        return build(json.loads(path.read_bytes()))
 
 
 def read_acceptance(folder: Path) -> Acceptance:
-    if not (folder / ACCEPTANCE).is_file():
-        raise InputError(
-            f"{folder} has no held-out predictions to choose a threshold from. A least precision needs a model that "
-            "predicts labels, from a search or from a training with a dev set. Train it again if it is an older one."
-        )
-    with reading(folder / ACCEPTANCE):
-        stored = json.loads((folder / ACCEPTANCE).read_bytes())
-        return Acceptance(stored["rows"], stored["familiarity"], [Level(**level) for level in stored["levels"]])
+    return _read_held_out(folder / ACCEPTANCE, "A least precision or recall", Acceptance.from_json)
+
+
+def read_profile(folder: Path) -> Profile:
+    return _read_held_out(folder / PROFILE, "Monitoring", lambda stored: Profile(**stored))

@@ -1,5 +1,6 @@
 """The parts of a training that fit the head instead of stepping: the probe before it, and a final head after it."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 
@@ -10,12 +11,13 @@ from torch import Tensor
 
 from cls_core.data.splitting import sample_rows
 from cls_core.runtime.device import Runtime
-from cls_core.tasks.interface import Setup, to_device
-from cls_core.training.frozen import MAX_ENTRY_BYTES, Cache
+from cls_core.tasks.interface import Setup, Unlabelled, to_device
+from cls_core.training.frozen import MAX_ENTRY_BYTES, Cache, WatchedExamples
 from cls_core.training.inference import infer
 from cls_core.training.kernel_ridge import LEAVE_OUT_ROWS, TUNED_RIDGE, LeftOut, fit_kernel_head, leave_out
 from cls_core.training.loss import Loss
 from cls_core.training.probe import fit_linear_head, probe_sample_size
+from cls_core.training.self_training import self_trained_head
 
 # Trials that differ only in their rates start from the same head.
 _probes: LRUCache[object, dict[str, Tensor]] = LRUCache(16)
@@ -24,9 +26,18 @@ _probes: LRUCache[object, dict[str, Tensor]] = LRUCache(16)
 class HeadFitter:
     """Fits the head of `setup.network` to some of the setup's rows."""
 
-    def __init__(self, setup: Setup, rows: np.ndarray, loss: Loss, runtime: Runtime, cache: Cache | None) -> None:
+    def __init__(
+        self,
+        setup: Setup,
+        rows: np.ndarray,
+        loss: Loss,
+        runtime: Runtime,
+        cache: Cache | None,
+        on_batch: Callable[[], None] | None,
+    ) -> None:
         """A `cache` says that the encoder never changes, so that its features are computed once."""
         self.setup, self.network, self.loss, self.runtime, self.cache = setup, setup.network, loss, runtime, cache
+        self._on_batch = on_batch
         self.use(rows)
 
     def use(self, rows: np.ndarray) -> None:
@@ -65,15 +76,35 @@ class HeadFitter:
         most = MAX_ENTRY_BYTES // (4 * len(self.network.head.centre))
         self.network.head.load_state_dict(self._fit_linear(np.random.default_rng(0).permutation(len(self.rows))[:most]))
 
+    def _pool_features(self, pool: Unlabelled) -> Tensor:
+        def computed() -> dict[str, Tensor]:
+            examples = WatchedExamples(self.network.encode(pool.inputs), self._on_batch or (lambda: None))
+            return {
+                "features": torch.from_numpy(infer(self.network, examples, self.runtime, None, self.network.features))
+            }
+
+        key = self.setup.features_key and f"{self.setup.features_key}-{pool.inputs.fingerprint}"
+        features = (self.cache or Cache()).get(key, computed)["features"]
+        return features if pool.rows is None else features[pool.rows]
+
+    def _sample(self) -> tuple[np.ndarray, int]:
+        """Indices of few enough rows for leave-one-out, and how many of them come before the added rows."""
+        real = len(self.rows) - len(self.setup.added_rows)
+        sample = sample_rows(self.train.take(np.arange(real)), self.loss.problem, LEAVE_OUT_ROWS)
+        return np.concatenate([sample, np.arange(real, len(self.rows))[:LEAVE_OUT_ROWS]]), len(sample)
+
     def kernel(self) -> LeftOut | None:
-        """Replace the head. On an encoder that has not seen the rows, leave-one-out predictions come with it."""
-        parts, left_out = self.network.feature_parts, None
+        """Replace the head. On a frozen encoder and without a pool, leave-one-out predictions come with it."""
+        layout, left_out, pool = self.network.layout, None, self.setup.unlabelled
         if self.cache is not None:
-            real = len(self.rows) - len(self.setup.added_rows)
-            sample = sample_rows(self.train.take(np.arange(real)), self.loss.problem, LEAVE_OUT_ROWS)
-            indices = np.concatenate([sample, np.arange(real, len(self.rows))[:LEAVE_OUT_ROWS]])
-            left_out = leave_out(self._features(indices), parts, self.train.take(indices), len(sample), self.loss)
-            left_out = replace(left_out, rows=self.rows[sample[left_out.rows]])
+            indices, real = self._sample()
+            left_out = leave_out(self._features(indices), layout, self.train.take(indices), real, self.loss)
+            left_out = replace(left_out, rows=self.rows[indices[left_out.rows]])
         ridge = left_out.ridge if left_out else TUNED_RIDGE
-        self.network.head = fit_kernel_head(self._features, parts, self.train, self.loss, ridge).to(self.runtime.device)
-        return left_out
+        if pool:
+            features = self._features(np.arange(len(self.rows))), self._pool_features(pool)
+            head = self_trained_head(*features, layout, self.train, self.loss, ridge, pool.weight)
+        else:
+            head = fit_kernel_head(self._features, layout, self.train, self.loss, ridge)
+        self.network.head = head.to(self.runtime.device)
+        return None if pool else left_out

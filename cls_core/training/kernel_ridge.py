@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cls_core.data.dataset import Split
 from cls_core.data.splitting import leave_out_blocks, sample_rows
-from cls_core.tasks.heads import KernelHead, kernel
+from cls_core.tasks.heads import FeatureLayout, KernelHead, kernel
 from cls_core.training.loss import Loss
 
 _RIDGES = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
@@ -61,14 +61,14 @@ def _aims(split: Split, rows: np.ndarray, loss: Loss) -> tuple[Tensor, Tensor]:
     return aims, weights.clamp(min=1e-6).sqrt()[:, None]
 
 
-def leave_out(features: Tensor, parts: int, split: Split, scored: int, loss: Loss) -> LeftOut:
+def leave_out(features: Tensor, layout: FeatureLayout, split: Split, scored: int, loss: Loss) -> LeftOut:
     """Only the first `scored` rows are predicted; those after them are class names.
 
     With A the inverse of the ridged kernel matrix, the residuals of a block B of rows under the fit to all other
     rows are inv(A[B, B]) (A y)[B]. One eigendecomposition gives A for every ridge.
     """
     features = _on_device(features, loss)
-    directions = KernelHead.around(features, parts).directions(features)
+    directions = KernelHead.around(features, layout).directions(features)
     aims, roots = _aims(split, np.arange(len(split)), loss)
     mean = (aims * roots**2).sum(dim=0) / (roots**2).sum()
     values, vectors = torch.linalg.eigh(roots * kernel(directions, directions).double() * roots.T)
@@ -96,21 +96,23 @@ def leave_out(features: Tensor, parts: int, split: Split, scored: int, loss: Los
 
 def fit_kernel_head(
     features_of: Callable[[np.ndarray], Tensor],
-    parts: int,
+    layout: FeatureLayout,
     split: Split,
     loss: Loss,
     ridge: float,
     anchors: int | None = None,
+    labelled: int | None = None,
 ) -> KernelHead:
     """`features_of` takes indices into `split`, and is asked for a bounded number at a time.
 
-    Fewer `anchors` than usual are quicker, and a little less exact.
+    Fewer `anchors` than usual are quicker, and a little less exact. Rows after the `labelled` ones are a pool's.
     """
     is_exact = len(split) <= (anchors or _MAX_EXACT_ROWS)
     anchor_rows = np.arange(len(split)) if is_exact else sample_rows(split, loss.problem, anchors or _SAMPLED_ANCHORS)
     features = _on_device(features_of(anchor_rows), loss)
-    head = KernelHead.around(features, parts)
+    head = KernelHead.around(features, layout)
     head.anchors = head.directions(features)
+    head.is_unlabelled = torch.from_numpy(anchor_rows >= (labelled or len(split))).to(head.anchors)
     aims, roots = _aims(split, anchor_rows, loss)
     mean = (aims * roots**2).sum(dim=0) / (roots**2).sum()
     # The one large matrix is filled by blocks and factorised in place.

@@ -17,6 +17,7 @@ from cls_core.data.splitting import Partition
 from cls_core.runtime.device import Runtime
 from cls_core.runtime.errors import Diverged, WorkFailed
 from cls_core.runtime.group import ALONE, Group
+from cls_core.scoring.acceptance import MOST_CLASSES_FOR_RECALL
 from cls_core.scoring.problem import Calibration, HeldOut
 from cls_core.tasks.catalogue import task_for
 from cls_core.tasks.interface import Batch, to_device
@@ -78,6 +79,7 @@ class Trainer:
         self._best_outputs = np.empty((0, 0))
         self.was_stopped = False
         self._left_out: LeftOut | None = None
+        self._held: HeldOut | None = None
         with self.runtime.active():
             # A member that found something in its cache would leave the others waiting for its part of it.
             self._build(cache if cache and group.size == 1 else Cache(), terms, on_batch)
@@ -116,9 +118,11 @@ class Trainer:
             groups = self._order.of_epoch(0), self.partition.scored
             self.setup = replace(self.setup, examples=with_frozen_states(self.setup, runtime, cache, groups))
         self.loss = Loss(self.problem, self.setup.rows.take(self.rows), settings, runtime.device, terms)
-        self._fitter = HeadFitter(self.setup, self.rows, self.loss, runtime, None if takes_steps else cache)
+        self._fitter = HeadFitter(self.setup, self.rows, self.loss, runtime, None if takes_steps else cache, on_batch)
         unlabelled, targets = self.setup.unlabelled, self.setup.rows.targets[rows]
-        self._self_training = unlabelled and SelfTraining(self.network, unlabelled, targets, self.problem, runtime)
+        # A kernel head learns from them in its own fit, which is far cheaper than steps.
+        in_steps = None if self.config.has_kernel_head else unlabelled
+        self._self_training = in_steps and SelfTraining(self.network, in_steps, targets, self.problem, runtime)
         if takes_steps:
             if self.setup.wants_probe:
                 self._fitter.probe(self._order.of_epoch(0))
@@ -268,17 +272,21 @@ class Trainer:
         return features
 
     def _judge(self, outputs: np.ndarray, rows: np.ndarray) -> HeldOut:
-        logits, familiarity, known = outputs[:, :-1], outputs[:, -1], self.dataset.known
-        calibration = self.problem.calibrate(logits, known.targets[rows], self.settings)
-        outcomes = self.problem.judge(logits, known.targets[rows], calibration, self.goal.metric, familiarity)
+        logits, familiarity, known, problem = outputs[:, :-1], outputs[:, -1], self.dataset.known, self.problem
+        calibration = problem.calibrate(logits, known.targets[rows], self.settings)
+        outcomes = problem.judge(logits, known.targets[rows], calibration, self.goal.metric, familiarity)
+        if 0 < len(problem.names) <= MOST_CLASSES_FOR_RECALL:
+            shortfalls = problem.shortfalls(problem.scores(logits.astype(float), calibration), calibration)
+            outcomes = replace(outcomes, shortfalls=np.asarray(shortfalls, np.float32))
         return HeldOut(outcomes, known.targets[rows], known.groups[rows], calibration)
 
     def held_out(self) -> HeldOut | None:
         """Predictions on rows that were not trained on: the scored ones, or else by leave-one-out."""
-        if len(self.partition.scored):
-            return self._judge(self._best_outputs, self.partition.scored)
-        left = self._left_out
-        return self._judge(np.column_stack([left.logits, left.familiarity]), left.rows) if left else None
+        if self._held is None and len(self.partition.scored):
+            self._held = self._judge(self._best_outputs, self.partition.scored)
+        elif self._held is None and (left := self._left_out):
+            self._held = self._judge(np.column_stack([left.logits, left.familiarity]), left.rows)
+        return self._held
 
     def _evaluate(self, train_loss: float) -> Evaluation:
         in_warmup = self.config.takes_steps and self.step <= warmup_steps(self.settings, self.total_steps)
@@ -295,7 +303,7 @@ class Trainer:
         self.history.append(evaluation)
         self._loss_sum, self._loss_rows = torch.zeros_like(self._loss_sum), 0
         if is_scored and self.best is evaluation:
-            self._best_outputs = outputs
+            self._best_outputs, self._held = outputs, held
             # The last weights need no copy, since no step follows them.
             keeps = self._picks_weights and not self.done
             self.best_weights = {n: w.detach().to("cpu", copy=True) for n, w in self._parameters.items() if keeps}
@@ -330,6 +338,7 @@ class Trainer:
         self.network.load_state_dict({**self.network.state_dict(), **state["weights"]})
         self.updater.load_state_dict(state["updater"])
         self.best_weights, self._best_outputs = dict(state["best_weights"]), state["best_outputs"].numpy()
+        self._held = None
         self.history = [Evaluation(**evaluation) for evaluation in state["history"]]
         self.step, self.examples_seen, self.training_seconds = state["counters"]
         loss_sum, self._loss_rows = state["running_loss"]

@@ -44,13 +44,13 @@ class Loss:
         balance = problem.class_weights(train.targets, settings.class_weights)
         self.class_weights = None if balance is None else torch.tensor(balance, dtype=torch.float32, device=device)
         # Only the ratios of row weights count, so their unit cannot change the learning rate or a penalty.
-        self._mean_weight = 1.0 if train.weights is None else float(train.weights.mean())
-        if not self._mean_weight:
+        self.mean_weight = 1.0 if train.weights is None else float(train.weights.mean())
+        if not self.mean_weight:
             raise InputError("data.weight: the rows of this run all have the weight 0. Give more rows a weight.")
 
     def labelled(self, split: Split, rows: np.ndarray) -> dict[str, Tensor]:
         """What a batch of these rows needs beside its inputs."""
-        weights = np.ones(len(rows)) if split.weights is None else split.weights[rows] / self._mean_weight
+        weights = np.ones(len(rows)) if split.weights is None else split.weights[rows] / self.mean_weight
         targets = self.problem.dense(split.targets[rows])
         if split.soft is not None:
             targets = np.where(np.isnan(split.soft[rows]), targets, split.soft[rows]).astype(np.float32)

@@ -1,11 +1,15 @@
-"""The plain records of an evaluation and of a screened variant, and the rules that read a history of them."""
+"""The plain records of an evaluation, a screened variant and a learning curve, and the rules that read them."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from cls_core.config.schema import RunConfig
 from cls_core.scoring.metrics import direction
+
+# As a share of its exponent, how far a power law is off one doubling later, or for a tuned model.
+_DOUBT_IN_THE_LAW = 0.25
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,24 @@ class Variant:
     smooth: float
     # Of the encoder's pass at this length, on the threads that the screen had.
     seconds_per_text: float
+
+
+@dataclass(frozen=True)
+class LearningCurve:
+    """Scores by the number of training rows. The error falls as the rows to the power of minus `exponent`."""
+
+    metric: str
+    rows: list[int]
+    scores: list[float]
+    exponent: float
+    exponent_error: float
+
+    def forecast(self, score: float) -> tuple[float, float, float]:
+        """What twice the rows would likely make of a model's score, and the two ends of a range for that."""
+        margin = 1.96 * math.hypot(self.exponent_error, _DOUBT_IN_THE_LAW * self.exponent)
+        best = 1.0 if direction(self.metric) > 0 else 0.0
+        likely, *ends = (best + (score - best) * 2 ** -max(self.exponent + shift, 0) for shift in (0, -margin, margin))
+        return likely, min(ends), max(ends)
 
 
 # Higher is better, compared in order.

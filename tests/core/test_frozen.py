@@ -20,7 +20,7 @@ from cls_core.data.texts import Texts
 from cls_core.scoring.regression import Regression
 from cls_core.screening.variants import FROZEN, screen_encoder, screen_rows
 from cls_core.tasks.catalogue import read_dataset
-from cls_core.tasks.heads import KernelHead
+from cls_core.tasks.heads import FeatureLayout, KernelHead
 from cls_core.tasks.text.model import TextNetwork
 from cls_core.train import train
 from cls_core.training import frozen, kernel_ridge
@@ -40,7 +40,7 @@ def random_rows(random, count, times=None):
 
 def reference_fit(features, split, ridge, seen, scored):
     """scikit-learn's kernel ridge. Between unit vectors, exp(1.5 (cos - 1)) is its RBF kernel with gamma 0.75."""
-    directions = KernelHead.around(features, 2).directions(features).double().numpy()
+    directions = KernelHead.around(features, FeatureLayout(2)).directions(features).double().numpy()
     weights = split.weights / split.weights.mean()
     mean = np.average(split.targets, weights=weights)
     model = KernelRidge(ridge, kernel="rbf", gamma=0.75).fit(
@@ -52,7 +52,7 @@ def reference_fit(features, split, ridge, seen, scored):
 @given(st.integers(0, 1000).map(np.random.default_rng))
 def test_leaving_out_in_closed_form_equals_refitting_without_each_group(random):
     features, split, loss = random_rows(random, 8)
-    found = kernel_ridge.leave_out(features, 2, split, len(split), loss)
+    found = kernel_ridge.leave_out(features, FeatureLayout(2), split, len(split), loss)
     for row, group in enumerate(split.groups if len(set(split.groups)) > 1 else []):
         expected = reference_fit(features, split, found.ridge, split.groups != group, [row])
         assert found.logits[row] == pytest.approx(expected, abs=1e-3)
@@ -60,7 +60,7 @@ def test_leaving_out_in_closed_form_equals_refitting_without_each_group(random):
 
 def test_with_times_only_the_latest_rows_are_scored_and_only_from_earlier_ones():
     features, split, loss = random_rows(np.random.default_rng(0), 40, times=np.arange(40.0))
-    found, latest = kernel_ridge.leave_out(features, 2, split, 40, loss), np.arange(32, 40)
+    found, latest = kernel_ridge.leave_out(features, FeatureLayout(2), split, 40, loss), np.arange(32, 40)
     seen = ~np.isin(split.groups, split.groups[latest])
     assert found.logits[:, 0] == pytest.approx(reference_fit(features, split, found.ridge, seen, latest), abs=1e-3)
 
@@ -70,7 +70,7 @@ def test_the_head_is_kernel_ridge_regression(most_exact, tolerance, monkeypatch)
     monkeypatch.setattr(kernel_ridge, "_MAX_EXACT_ROWS", most_exact)
     monkeypatch.setattr(kernel_ridge, "_SAMPLED_ANCHORS", 100)
     features, split, loss = random_rows(np.random.default_rng(0), 300)
-    head = kernel_ridge.fit_kernel_head(features.__getitem__, 2, split, loss, 1.0)
+    head = kernel_ridge.fit_kernel_head(features.__getitem__, FeatureLayout(2), split, loss, 1.0)
     expected = reference_fit(features, split, 1.0, slice(None), slice(None))
     assert len(head.anchors) == min(most_exact, 300)
     assert np.abs(head(features)[:, 0].numpy() - expected).mean() < tolerance

@@ -35,7 +35,7 @@ def test_the_threshold_keeps_its_precision_on_new_rows():
     for _ in range(200):
         certainty = random.random(5000)
         outcomes = ScoredRows(certainty, certainty, certainty, certainty, np.ones(5000))
-        rule = Acceptance.of(outcomes, random.random(5000) < certainty).rule(0.85)
+        rule = Acceptance.of(outcomes, random.random(5000) < certainty).limits(0.85)
         kept += (1 + rule.certainty) / 2 >= 0.85
         coverages.append(1 - rule.certainty)
     assert kept >= 190 and np.mean(coverages) > 0.3 - 0.12

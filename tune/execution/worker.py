@@ -19,10 +19,12 @@ from cls_core.data.splitting import Partition, sampled
 from cls_core.models.folder import model_files
 from cls_core.runtime.device import GpuLoad, breaks_the_process, choose_device
 from cls_core.runtime.errors import Diverged, InputError, OutOfMemory, WorkFailed, first_line
+from cls_core.screening.learning_curve import measure_curve
 from cls_core.screening.variants import screen_encoder
 from cls_core.training.frozen import Cache
 from cls_core.training.loop import Trainer
 from cls_core.training.memory import ShrinkingRun
+from cls_core.training.record import LearningCurve
 from tune.execution.jobs import STATE, Job, Report
 from tune.planning.plan import data_key
 from tune.stages.pruning import may_be_judged
@@ -148,6 +150,9 @@ class Worker:
     def model_files(self, trainer: Trainer) -> dict[str, bytes]:
         return model_files(trainer, self.job.config)
 
+    def curve(self, trainer: Trainer) -> LearningCurve | None:
+        return measure_curve(trainer)
+
     def _advance(self) -> Report:
         if self._run is None:
             saved = io.BytesIO(self.job.files[STATE].data) if STATE in self.job.files else None
@@ -186,6 +191,8 @@ class Worker:
             self._note(calibration=held.calibration)
         if self.job.run.policy.is_continued:
             self._save_state()
+        if self.job.run.policy.measures_curve:
+            self._note(curve=self.curve(trainer))
         report = self._report(State.CUT, CUT_REASON) if trainer.was_stopped else self._report(State.COMPLETE)
         self._ended = replace(report, has_model=True, predictions=held.outcomes if held else None)
         return self._ended

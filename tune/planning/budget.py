@@ -22,11 +22,13 @@ from tune.study.settings import Resources
 # `trials: auto` plans for a second for each square root of the data's bytes, within these limits.
 AUTO_SECONDS = (120, 800)
 # On more data than that holds, a race plans for this many of base's shortest trainings on one slot.
-_BASE_TRAININGS = 4
+_BASE_TRAININGS = 2.8
 # A race shortens its runs on slow workers. Any other search takes longer, at most as much as a CPU without bf16 needs.
 MOST_STRETCH = 2.5
 # A search that starts from an earlier one has less left to find.
 SHARE_AFTER_A_STUDY = 0.5
+# With a pool a search may take this many times as long, or else gives it this share of its time budget.
+_STRETCH_FOR_A_POOL, _POOL_SHARE_OF_A_BUDGET = 1.7, 0.25
 # The share of the planned time by which a started run may pass it: half of the tenth that a budget may be overrun.
 GRACE = 0.05
 # The seconds to start the workers, score test and write the report, which the study's clock does not count.
@@ -166,8 +168,18 @@ class Budget:
 
     @property
     def planned(self) -> float:
-        """The seconds that the stages plan for. Only a time budget also ends the runs that a delivery needs."""
-        return self.limit or (self.usual_seconds if self.plan.settings.trials == "auto" else math.inf)
+        """The seconds that the stages plan for. Only a time budget also ends the runs that a delivery needs.
+
+        The time for a pool is held back until a run uses it, so that the trials before it cannot take it.
+        """
+        if not self.plan.uses_pool or any(run.config.pool_rows for run in self.runs.values()):
+            return self.planned_with_pool
+        return self.planned_with_pool * (1 - _POOL_SHARE_OF_A_BUDGET if self.limit else 1 / _STRETCH_FOR_A_POOL)
+
+    @property
+    def planned_with_pool(self) -> float:
+        usual = self.usual_seconds if self.plan.settings.trials == "auto" and not self.limit else math.inf
+        return self.limit or usual * (_STRETCH_FOR_A_POOL if self.plan.uses_pool else 1)
 
     @property
     def sets_epochs(self) -> bool:
@@ -194,6 +206,7 @@ class Budget:
         name, dataset = getattr(config.model, "name", None), self.plan.dataset(config)
         frozen = (run for run in self.runs.values() if run.encoder == name and run.best and not run.config.takes_steps)
         same_rows = (run for run in frozen if self.plan.dataset(run.config) is dataset)
+        same_rows = (run for run in same_rows if config.pool_rows in (0, run.config.pool_rows))
         return self.costs.workers.is_local and any(
             not run.is_screen or run.rows >= len(rows.trained) for run in same_rows
         )
@@ -281,7 +294,7 @@ class Budget:
         screen = [self._needs(config, Partition(rows, rows[:0])) for config, rows in samples]
         tune = seconds * math.ceil(self.most_trials / self.slots)
         total = max([sum(screen) / self.slots, *screen]) + tune + self.for_choice(trial) + self.for_delivery(trial)
-        return min(self.planned, total)
+        return min(self.planned, total) * (_STRETCH_FOR_A_POOL if self.plan.uses_pool and not self.limit else 1)
 
     def describe(self) -> str:
         plan, minutes, (screens, trials) = self.plan, (self.estimate() + _START_AND_END) / 60, self._expected_runs()

@@ -27,6 +27,8 @@ _LARGEST_GROUP = 8
 SECONDS_PER_STEP = 0.04
 # To set a run up, load its encoder and send its model, whatever the data.
 SECONDS_PER_RUN, SECONDS_PER_PARAMETER = 0.5, 2e-8
+# For each row of a pool, about as much as the kernel head's rounds take.
+_SELF_TRAINING_WORK = 1e8
 
 
 def step_count(config: RunConfig, rows: int) -> int:
@@ -39,8 +41,10 @@ def step_count(config: RunConfig, rows: int) -> int:
 def work(config: RunConfig, cost: Cost, rows: Partition, steps_done: float = 0, keeps_states: bool = True) -> float:
     """The multiplications that are left of a training."""
     trained, scored, attack = len(rows.trained) - len(rows.late), len(rows.scored), config.adversarial
+    # A head is fitted twice where dev joins late.
+    for_pool = config.pool_rows * (cost.work_per_row + _SELF_TRAINING_WORK) * (1 + rows.joins_late * config.takes_steps)
     if not config.takes_steps:
-        return cost.work_per_row * (trained + scored)
+        return cost.work_per_row * (trained + scored) + for_pool
     epochs, done = (
         count / steps_per_epoch(config.train, trained) for count in (step_count(config, trained), steps_done)
     )
@@ -53,7 +57,10 @@ def work(config: RunConfig, cost: Cost, rows: Partition, steps_done: float = 0, 
     is_kept = keeps_states and cost.kept_bytes_per_row * (trained + scored) <= 2 * MAX_ENTRY_BYTES
     frozen = cost.frozen_work_per_row * (met if is_kept else stepped * passes + inferred)
     return (
-        frozen + cost.step_work_per_row * stepped * passes + (cost.work_per_row - cost.frozen_work_per_row) * inferred
+        for_pool
+        + frozen
+        + cost.step_work_per_row * stepped * passes
+        + (cost.work_per_row - cost.frozen_work_per_row) * inferred
     )
 
 

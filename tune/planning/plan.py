@@ -24,6 +24,8 @@ from tune.study.space import Point
 Answer = TypeVar("Answer")
 _FOLDS, _MOST_ROWS_FOR_FOLDS = 5, 5000
 _CHECKED_ROWS = 10_000
+# A smaller pool, alone or against train, is not worth a run.
+_FEWEST_POOL_ROWS, _LEAST_POOL_SHARE = 100, 0.5
 
 
 def data_key(config: RunConfig) -> str:
@@ -152,6 +154,18 @@ class Plan(Defined):
         return bool(self.space.base.data.sample_rows and self.space.dimensions and not asks_for_rounds)
 
     @cached_property
+    def uses_pool(self) -> bool:
+        """Whether it tries the unlabelled rows by itself, as it does unless the user has settled how."""
+        dataset, base = self.whole_dataset(), self.space.base
+        if not dataset.pool or not dataset.problem.names or not self.space.dimensions or base.pool_rows:
+            return False
+        is_settled = (
+            "train.self_training" in (*self.pinned, *self.space.keys) or self.pinned.get("model.head") == "linear"
+        )
+        rows = min(len(dataset.pool), base.flat()["train.pool_rows"])
+        return not is_settled and rows >= max(_FEWEST_POOL_ROWS, _LEAST_POOL_SHARE * len(dataset.train))
+
+    @cached_property
     def folds(self) -> list[Fold]:
         """Empty where finalists are compared on fresh seeds instead."""
         count, confirm, dataset = self.settings.folds, self.settings.confirm, self.dataset()
@@ -181,6 +195,7 @@ class Plan(Defined):
             f"(sampler {settings.sampler}, pruner {settings.pruner}); trial 0 is base."
         )
         lines += [f"  {dimension.key}: {dimension.describe()}" for dimension in self.space.dimensions]
+        lines += ["Pool: the best models again, with heads that learn from the unlabelled rows too."] * self.uses_pool
         if self.races:
             lines.append("Race: the best trials begin on all rows, and the leader goes on. Base gets all rows too.")
         elif confirm := settings.confirm:

@@ -98,6 +98,8 @@ def _inherited(earlier: Study, space: Mapping[str, Any], settings: Mapping[str, 
         raise InputError(f"--from {earlier.name}: it has no complete trial yet. Finish it first.")
     # New data has no earlier split to stay true to, and its own size decides whether trials see a sample.
     dropped = (*DATA_PATH_KEYS, "data.fold_dev", "data.split_version", *ALL_ROWS)
+    # Nor is its pool the earlier one, so whether that helps is tried anew.
+    dropped += ("train.self_training", "train.pool_rows") * bool(winner.config.pool_rows)
     base = {key: value for key, value in winner.config.flat().items() if key not in dropped}
     base["train.evals_per_epoch"] = base["train.evals_per_epoch"] or 1
     entries = dotted_entries(space, base)

@@ -15,6 +15,8 @@ from cls_core.runtime.errors import listing
 from cls_core.runtime.terminal import show
 from cls_core.scoring.metrics import direction
 from cls_core.scoring.problem import Problem
+from cls_core.training.record import LearningCurve
+from tune.delivery import scored_on_dev
 from tune.stages.sampling import new_optuna_study, optuna_trial
 from tune.study.record import Study
 from tune.study.runs import Conclusion, Run, State
@@ -79,7 +81,9 @@ def untuned_encoder_advice(study: Study) -> str:
     unscreened = [name for name in study.definition.encoders if all(run.encoder != name for run in study.screens)]
     causes = [f"{name} screened best, but there was no time to tune it." for name in best if name not in tuned]
     causes += [f"There was no time for {listing(unscreened)}."] if unscreened else []
-    return " ".join([*causes, "Give a longer search.time_budget."]) if causes and study.settings.trials == "auto" else ""
+    return (
+        " ".join([*causes, "Give a longer search.time_budget."]) if causes and study.settings.trials == "auto" else ""
+    )
 
 
 def short_base_advice(study: Study, conclusion: Conclusion) -> str:
@@ -89,6 +93,29 @@ def short_base_advice(study: Study, conclusion: Conclusion) -> str:
     if not study.space.base.data.sample_rows or not 0 < base < min(winner, study.space.base.train.epochs):
         return ""
     return f"Base had time for {base:.1f} epoch(s) and the winner for {winner:.1f}, so any gain is partly owed to that."
+
+
+def curve_and_score(study: Study, conclusion: Conclusion) -> tuple[LearningCurve, int, float] | None:
+    """The best frozen encoder's curve, and the rows and the score of the delivered model, from which it goes on."""
+    curves = (run.outcome.curve for run in study.ranked(study.runs.values()) if run.outcome)
+    delivered, scored = study.runs[conclusion.delivered], scored_on_dev(study, conclusion)[0].best
+    if not (curve := next(filter(None, curves), None)) or not (
+        scores := conclusion.test or (scored and scored.metrics)
+    ):
+        return None
+    return curve, delivered.rows, scores[curve.metric]
+
+
+def more_labels_advice(study: Study, conclusion: Conclusion) -> str:
+    if not (found := curve_and_score(study, conclusion)):
+        return ""
+    (curve, rows, score), split = found, "test" if conclusion.test else "dev"
+    points = ", ".join(f"{value:.3f} on {count:,}" for count, value in zip(curve.rows, curve.scores, strict=True))
+    likely, low, high = curve.forecast(score)
+    return (
+        f"Will more labels help? A frozen encoder's {curve.metric} is {points} rows. So twice the rows "
+        f"({2 * rows:,}) would likely take {split} from {score:.3f} to {likely:.3f} ({low:.3f} to {high:.3f})."
+    )
 
 
 def _was_explored(dimension: Dimension, trials: list[Run]) -> bool:
@@ -133,17 +160,22 @@ def advise(study: Study, winner: Run, importance: dict[str, float], dev_rows: in
         yield f"{', '.join(minor)} did not matter in these {len(scored)} trials. Fix a value, and search the rest."
 
     complete = study.ranked(study.trials)
-    if len(complete) == 1 and (pruned := sum(trial.state is State.PRUNED for trial in study.trials)):
+    # A trial that is over a latency limit is not ranked, but has trained to the end.
+    ended, pruned = (
+        [trial for trial in study.trials if trial.state is state] for state in (State.COMPLETE, State.PRUNED)
+    )
+    if len(ended) == 1 and pruned:
+        gentler = "median" if study.settings.pruner == "halving" else "none"
         yield (
-            f"Only {complete[0].name} trained to the end; {pruned} fell behind early and were pruned. To give slow "
-            "starters more time, add --set search.pruner=median and raise --trials."
+            f"Only {ended[0].name} trained to the end; {len(pruned)} trial(s) fell behind and were pruned. To give "
+            f"slow starters more time, add --set search.pruner={gentler} and raise --trials."
         )
 
     assert winner.outcome is not None
     scores = [direction(study.metric) * evaluation.metrics[study.metric] for evaluation in winner.outcome.history]
     # Only the last evaluation has a kernel head, so its score is not on the others' curve.
     if len(scores) > 1 and scores[-1] > max(scores[:-1]) and not winner.config.has_kernel_head:
-        yield "The winner was still improving at its last epoch. Try tune.retrain with a higher --set train.epochs."
+        yield "The winner was still improving at its last epoch. Try clstune retrain with a higher --set train.epochs."
 
     ranked = sorted((direction(study.metric) * (trial.score or 0) for trial in complete), reverse=True)
     if (

@@ -12,10 +12,11 @@ from cls_core.data.dataset import Split
 from cls_core.runtime.terminal import show
 from cls_core.scoring.metrics import direction
 from cls_core.scoring.problem import Problem, ScoredRows
+from cls_core.training.record import LearningCurve
 from tune.reporting.advice import scored_view
 from tune.reporting.tables import latency_front
 from tune.study.record import Study
-from tune.study.runs import Run, State
+from tune.study.runs import Run, State, short_name
 from tune.study.space import Dimension
 
 _MAX_CURVES = 100
@@ -43,7 +44,6 @@ def best_over_time(study: Study) -> go.Figure:
 def learning_curves(study: Study, winner: Run) -> go.Figure:
     figure = go.Figure(layout={"xaxis_title": "epoch", "yaxis_title": f"dev {study.metric}"})
     trials = sorted(study.finished(), key=lambda t: (t.is_base or t is winner, t.merit), reverse=True)[:_MAX_CURVES]
-    in_legend = set()
     for trial in reversed([trial for trial in trials if trial.score is not None]):
         assert trial.outcome is not None
         history, pruned = trial.outcome.history, trial.state is not State.COMPLETE
@@ -51,16 +51,31 @@ def learning_curves(study: Study, winner: Run) -> go.Figure:
         figure.add_scatter(
             x=[evaluation.epoch for evaluation in history],
             y=[evaluation.metrics[study.metric] for evaluation in history],
-            name=kind,
-            legendgroup=kind,
-            showlegend=kind not in in_legend,
-            hovertext=trial.name,
+            name=trial.name + f" ({kind})" * (kind != "complete"),
             mode="lines+markers",
-            line={"color": _COLOURS[kind], "dash": "dot" if pruned else "solid", "width": 1.5 + (trial is winner)},
+            line={
+                "color": None if kind == "complete" else _COLOURS[kind],
+                "dash": "dot" if pruned else "solid",
+                "width": 1.5 + (trial is winner),
+            },
             marker={"symbol": "x" if pruned else "circle", "size": [0] * (len(history) - 1) + [8]},
         )
-        in_legend.add(kind)
-    return figure
+    # Without the colours of the winner and of base.
+    return figure.update_layout(
+        legend_traceorder="reversed", colorway=[_BLUE, "#e9a23b", "#8e6bbf", "#8c6d52", "#5bb4e5"]
+    )
+
+
+def score_by_rows(curve: LearningCurve, rows: int, score: float) -> go.Figure:
+    (likely, low, high), ticks = curve.forecast(score), sorted({*curve.rows, rows, 2 * rows})
+    axis = {"title": "labelled rows", "type": "log", "tickvals": ticks}
+    figure = go.Figure(layout={"xaxis": axis, "yaxis_title": curve.metric})
+    figure.add_scatter(x=curve.rows, y=curve.scores, name="frozen encoder, by leave-one-out", line_color=_BLUE)
+    bars = {"array": [0, high - likely], "arrayminus": [0, likely - low]}
+    line = {"color": _RED, "dash": "dot"}
+    return figure.add_scatter(
+        x=[rows, 2 * rows], y=[score, likely], error_y=bars, line=line, name="delivered model, and forecast"
+    )
 
 
 def importance_bars(importance: dict[str, float]) -> go.Figure:
@@ -72,7 +87,10 @@ def _escaped(dimension: Dimension, value: Any) -> tuple[Dimension, Any]:
     """Numbers stay numbers, which keeps their axes in order."""
     if all(type(choice) in (int, float) for choice in dimension.choices or []):
         return dimension, value
-    return Dimension(dimension.key, list(map(_plain, dimension.choices or []))), _plain(value)
+    choices = [*(dimension.choices or []), value]
+    if dimension.key == "model.name" and len(set(map(short_name, choices))) == len(set(choices)):
+        choices = list(map(short_name, choices))
+    return Dimension(dimension.key, list(map(_plain, choices[:-1]))), _plain(choices[-1])
 
 
 def parameter_plots(study: Study) -> dict[str, list[go.Figure]]:

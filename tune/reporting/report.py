@@ -11,16 +11,22 @@ import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
 from cls_core.data.dataset import Dataset, Split
-from cls_core.runtime.terminal import format_baseline, format_metrics, show
+from cls_core.runtime.files import megabytes
+from cls_core.runtime.terminal import show, where_defined
 from cls_core.scoring.problem import Problem, ScoredRows
+from tune.delivery import scored_on_dev
 from tune.reporting import plots, tables
-from tune.reporting.verdict import verdict
+from tune.reporting.advice import curve_and_score
+from tune.reporting.verdict import verdict, why_it_won
+from tune.study.files import RunFiles
 from tune.study.record import Study
-from tune.study.runs import Conclusion
+from tune.study.runs import Conclusion, short_name
 
 _MISTAKES_SHOWN = 20
 _TEXT_CHARACTERS = 400
 _LEADERBOARD_ROWS = 100
+# Of fewer, a plot shows nothing that the table does not.
+_FEWEST_TRIALS_TO_PLOT = 6
 Scored = tuple[Split, ScoredRows]
 
 
@@ -41,7 +47,7 @@ def _mistakes(rows: Split, outcomes: ScoredRows, problem: Problem) -> tables.Gri
 
 
 def _class_table(rows: Split, outcomes: ScoredRows, problem: Problem) -> tables.Grid | None:
-    found = problem.per_class(outcomes.predicted, rows.targets)
+    found = list(map(where_defined, problem.per_class(outcomes.predicted, rows.targets)))
     return (list(found[0]), [list(row.values()) for row in found]) if found else None
 
 
@@ -56,28 +62,60 @@ def _cell(value: Any) -> str:
     return value if isinstance(value, str) else show(value)
 
 
+def _model(study: Study, conclusion: Conclusion) -> str:
+    """The delivered one, in words."""
+    run = study.runs[conclusion.delivered]
+    name = short_name(run.encoder) if run.encoder else f"A graph model ({run.config.flat()['model.encoder']})"
+    how = "frozen" if not run.config.takes_steps else "fine-tuned" if run.encoder else "trained"
+    pool = f" and {run.config.pool_rows:,} unlabelled ones" * bool(run.config.pool_rows)
+    return f"{name}, {how}{', under a kernel head,' * run.config.has_kernel_head} on {run.rows:,} rows{pool}"
+
+
+def _tiles(study: Study, conclusion: Conclusion, seconds_per_row: float) -> list[tuple[str, str]]:
+    """The figures that the report opens with, each with its title."""
+    metric, (ours, base), split = study.metric, scored_on_dev(study, conclusion), "test" if conclusion.test else "dev"
+    own = conclusion.test[metric] if conclusion.test else ours.score
+    of_base = (conclusion.base_test or {}).get(metric) if conclusion.test else base and base.score
+    scores = {f"{metric} on {split}": own, "untuned base": of_base}
+    scores["always the commonest answer"] = (conclusion.baseline or {}).get(metric)
+    return [
+        *((f"{score:.4f}", title) for title, score in scores.items() if score is not None),
+        (f"{megabytes([RunFiles(study).folder(study.runs[conclusion.delivered])]):,.0f} MB", "on disk"),
+        (f"{float(f'{1 / seconds_per_row:.2g}'):,g}", "rows a second on one worker, estimated"),
+    ]
+
+
 def render_reports(
-    study: Study, conclusion: Conclusion, importance: dict[str, float], dataset: Dataset, shown: Mapping[str, Scored]
+    study: Study,
+    conclusion: Conclusion,
+    importance: dict[str, float],
+    dataset: Dataset,
+    shown: Mapping[str, Scored],
+    seconds_per_row: float,
 ) -> tuple[str, str]:
     """The report, and the same without any text of the data.
 
     `shown` may hold the winner's `dev` rows from before any refit, the `test` rows, and the screen's as `left_out`.
     """
     winner, problem = study.runs[conclusion.winner], dataset.problem
-    figures = {"Best score over time": [plots.best_over_time(study)]}
+    figures, has_many = {}, sum(trial.score is not None for trial in study.trials) >= _FEWEST_TRIALS_TO_PLOT
+    if found := curve_and_score(study, conclusion):
+        figures["Will more labels help?"] = [plots.score_by_rows(*found)]
     if study.settings.latency:
         figures["Score against latency"] = [plots.front_plot(study)]
-    if importance:
-        figures["Parameter importance"] = [plots.importance_bars(importance)]
-    figures.update(plots.parameter_plots(study))
-    figures["Learning curves"] = [plots.learning_curves(study, winner)]
+    if has_many:
+        figures["Best score over time"] = [plots.best_over_time(study)]
+        figures.update({"Parameter importance": [plots.importance_bars(importance)]} if importance else {})
+        figures.update(plots.parameter_plots(study))
+    if any(trial.outcome and len(trial.outcome.history) > 1 for trial in study.trials):
+        figures["Learning curves"] = [plots.learning_curves(study, winner)]
     name = "test" if "test" in shown else "dev"
     rows, outcomes = shown.get(name, (None, None))
     if rows and outcomes and outcomes.certainty is not None:
         is_right = ~problem.mistakes(outcomes.predicted, rows.targets)
         figures[f"Precision against coverage, on {name}"] = [plots.precision_curve(outcomes.certainty, is_right)]
         figures[f"Reliability, on {name}"] = [plots.reliability(outcomes.certainty, is_right)]
-    confusion = plots.confusion_matrix(*shown["dev"], problem) if "dev" in shown else None
+    confusion = plots.confusion_matrix(rows, outcomes, problem) if rows and outcomes else None
 
     environment = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
     environment.filters["cell"] = _cell
@@ -86,9 +124,11 @@ def render_reports(
         name=study.name,
         data=dataset.summary(),
         verdict=verdict(study, conclusion),
-        test=conclusion.test and format_metrics(conclusion.test),
-        base_test=conclusion.base_test and format_metrics(conclusion.base_test),
-        baseline=conclusion.baseline and format_baseline(conclusion.baseline),
+        model=_model(study, conclusion),
+        tiles=_tiles(study, conclusion, seconds_per_row),
+        why=why_it_won(study, conclusion),
+        split=name,
+        on_test=tables.table_of_test_scores(conclusion),
         advice=conclusion.advice,
         encoders=tables.encoder_table(study),
         race=tables.race_table(study),

@@ -27,7 +27,7 @@ class SearchResult(Tabular):
         self._columns, self._rows = csv_table(study)
 
     def __repr__(self) -> str:
-        return f"<SearchResult {self.name}: {self._caption()}>"
+        return f"<SearchResult {self.name}: {self.winner.name} wins; the model is in {self.model_dir}>"
 
     def _table(self) -> dict[str, Any]:
         return {"columns": self._columns, "data": self._rows}

@@ -2,15 +2,13 @@
 
 import shlex
 from collections import Counter
-from collections.abc import Sequence
-from pathlib import Path
 
-from cls_core.runtime.errors import InputError, printable
+from cls_core.runtime.errors import printable
 from cls_core.runtime.terminal import format_baseline, format_metrics, format_table
 from tune import delivery
-from tune.reporting.tables import encoder_table, front_table, leaderboard, race_table, rounds_table, score_text
-from tune.reporting.verdict import verdict, verdict_word
-from tune.study.record import REPORT, STUDIES, Study
+from tune.reporting.tables import encoder_table, front_table, leaderboard, race_table, rounds_table
+from tune.reporting.verdict import verdict, why_it_won
+from tune.study.record import REPORT, STUDIES, Study, is_running
 from tune.study.runs import Conclusion, State
 
 
@@ -18,7 +16,7 @@ def _ending(study: Study, conclusion: Conclusion) -> list[str]:
     folder, sections = STUDIES / study.name, []
     if (rounds := rounds_table(study, conclusion.choice))[1]:
         sections.append(f"Finalists, on further folds or seeds:\n{format_table(*rounds)}")
-    lines = [f"Verdict: {verdict(study, conclusion)}"]
+    lines = [f"Verdict: {verdict(study, conclusion)}", *filter(None, [why_it_won(study, conclusion)])]
     lines += [f"Test, scored once: {format_metrics(conclusion.test)}"] if conclusion.test else []
     if conclusion.base_test and conclusion.base_test != conclusion.test:
         lines.append(f"Base on test: {format_metrics(conclusion.base_test)}")
@@ -27,8 +25,8 @@ def _ending(study: Study, conclusion: Conclusion) -> list[str]:
     sections.append("\n".join(lines))
     if conclusion.advice:
         sections.append("\n".join(["Advice:", *(f"  - {line}" for line in conclusion.advice)]))
-    commands = [f"python -m cls_core.predict {shlex.quote(str(folder / 'model'))} FILE"]
-    commands += [f"python -m tune.retrain {study.name}", "mlflow ui"]
+    commands = [f"clstune predict {shlex.quote(str(folder / 'model'))} FILE"]
+    commands += [f"clstune retrain {study.name}", "mlflow ui"]
     return [*sections, "\n  ".join([f"Report: {folder / REPORT}\nNext:", *commands])]
 
 
@@ -51,28 +49,6 @@ def summary(study: Study, most: int | None = None) -> str:
         sections += _ending(study, conclusion)
     else:
         offered = f" The best model so far is in {STUDIES / study.name / 'model'}." if delivery.winner(study) else ""
-        sections.append(f"The study is not finished; its search command continues it.{offered}")
+        state = "is running" if is_running(study.name) else "is not finished; its search command continues it"
+        sections.append(f"The study {state}.{offered}")
     return printable("\n\n".join(sections))
-
-
-def _megabytes(folder: Path) -> float:
-    """A file that is linked into several places counts once."""
-    files = {(found := path.stat()).st_ino: found.st_size for path in folder.rglob("*") if path.is_file()}
-    return sum(files.values()) / 1e6
-
-
-def _overview_row(name: str) -> list[str]:
-    try:
-        study = Study(name)
-    except InputError:
-        return [name, "cannot be read", "", "", "", "", ""]
-    winner, conclusion = delivery.winner(study), study.conclusion()
-    test = conclusion.test.get(study.metric) if conclusion and conclusion.test else None
-    state = verdict_word(study, conclusion) if conclusion else "unfinished"
-    scores = map(score_text, (winner.score if winner else None, test))
-    return [name, state, winner.name if winner else "", study.metric, *scores, f"{_megabytes(study.folder):,.1f}"]
-
-
-def overview(names: Sequence[str]) -> str:
-    titles = ["study", "verdict", "winner", "metric", "dev", "test", "MB"]
-    return printable(f"The studies here, the latest first:\n{format_table(titles, list(map(_overview_row, names)))}")

@@ -6,7 +6,7 @@ from typing import Any
 
 from cls_core.runtime.terminal import show
 from tune.study.record import Study
-from tune.study.runs import Choice, Run, State, short_name
+from tune.study.runs import Choice, Conclusion, Run, State, short_name
 
 Grid = tuple[list[str], list[list[Any]]]
 _STATE_ORDER = (State.COMPLETE, State.PRUNED, State.CUT, State.RUNNING, State.FAILED)
@@ -48,6 +48,7 @@ def leaderboard(study: Study, most: int | None, winner: Run | None, is_final: bo
         notes = [
             ("winner" if is_final else "best so far") if run is winner else "",
             "base" if run.is_base else "",
+            f"{run.name.removeprefix('pool ')} with {run.config.pool_rows:,} unlabelled rows" * (run.kind == "pool"),
             "over the latency limit" if run.state is State.COMPLETE and not study.is_eligible(run) else "",
             run.reason,
         ]
@@ -114,6 +115,14 @@ def race_table(study: Study) -> Grid:
         scores = [score_text(run.score) or run.reason, score_text(run.smooth)]
         rows.append([run.name, short_name(run.encoder or ""), epochs, *scores, f"{run.seconds:.0f}"])
     return ["run", "encoder", "epochs", f"dev {study.metric}", "smooth", "seconds"], rows
+
+
+def table_of_test_scores(conclusion: Conclusion) -> Grid:
+    """Empty without test data."""
+    models = {"delivered": conclusion.test, "base": conclusion.base_test, "the commonest answer": conclusion.baseline}
+    metrics = list(conclusion.test or ())
+    rows = [[name, *(score_text(found.get(metric)) for metric in metrics)] for name, found in models.items() if found]
+    return ["", *metrics], rows if metrics else []
 
 
 def csv_table(study: Study) -> tuple[list[str], list[dict[str, Any]]]:

@@ -14,15 +14,39 @@ def verdict_word(study: Study, conclusion: Conclusion) -> str:
 
 
 def _title(run: Run) -> str:
-    return f"The frozen {run.name.partition(' ')[2]}" if run.number is None else run.name.capitalize()
+    if run.number is not None:
+        return run.name.capitalize()
+    name = run.name.partition(" ")[2].removeprefix("frozen ")
+    return (name.capitalize() if run.config.takes_steps else f"The frozen {name}") + " with the pool" * bool(
+        run.config.pool_rows
+    )
 
 
 def verdict(study: Study, conclusion: Conclusion) -> str:
     winner, chosen = study.runs[conclusion.winner], study.runs[conclusion.choice.winner]
-    if winner is chosen:
-        return _comparison(study, conclusion)
-    lost = f"{_title(chosen)} was chosen, but has no finished model."
-    return f"{lost} Base is delivered in its place." if winner.is_base else f"{lost} {_comparison(study, conclusion)}"
+    parts = [] if winner is chosen else [f"{_title(chosen)} was chosen, but has no finished model."]
+    parts.append("Base is delivered in its place." if parts and winner.is_base else _comparison(study, conclusion))
+    if earlier := conclusion.earlier:
+        rows = f"{earlier.rows:,} {conclusion.earlier_split} rows that neither has seen"
+        parts.append(f"Against the model of {study.definition.started_from}, on {rows}: {earlier.describe()}")
+    return " ".join(parts)
+
+
+def why_it_won(study: Study, conclusion: Conclusion) -> str:
+    """Empty unless another run leads the table of trials."""
+    winner, first = study.runs[conclusion.winner], next(iter(study.ranked()), None)
+    if first is None or first is winner or conclusion.choice.winner != winner.name:
+        return ""
+    lead, rounds = f"{_title(first)} leads on dev", conclusion.choice.rounds
+    if scored_on_dev(study, conclusion)[0] is not winner:
+        return (
+            f"{lead} among the trials, which saw only a sample. The winner was the best of those trained on all rows."
+        )
+    if any(rounds.values()):
+        return f"{lead}, which has few rows. Over further folds or seeds the winner was better, or as good and faster."
+    return (
+        f"{lead}, but by too little to tell from chance. The winner is faster, or its encoder did better on all rows."
+    )
 
 
 def _comparison(study: Study, conclusion: Conclusion) -> str:

@@ -65,8 +65,14 @@ class Choose(Stage):
         # Further ones only fill idle slots, so none may make a round longer.
         slowest = max(map(self.budget.needs, best), default=0)
         others = (run for run in rest if self.budget.needs(run) <= slowest)
-        frozen = [run for run in ranked if not run.number][:1]
-        names = [run.name for run in (*best, *islice(others, self.budget.finalists - study.settings.top), *frozen)]
+        # The best frozen model and the best tuned one, each with the pool and without.
+        unnumbered = {
+            (run.config.takes_steps, run.config.pool_rows > 0): run for run in reversed(ranked) if not run.number
+        }
+        names = [
+            run.name
+            for run in (*best, *islice(others, self.budget.finalists - study.settings.top), *unnumbered.values())
+        ]
         first = [base] if base and base.state is State.COMPLETE else []
         return {run.name: run for run in [*first, *(run for run in ranked if run.name in names)]}
 

@@ -24,6 +24,8 @@ class Screen(Stage):
         base, is_screen = self.study.space.base, kind == "screen"
         name = self._name(kind, point["model.name"])
         policy = Policy(may_win=not is_screen, keeps_weights="if_best" if is_screen or not self.plan.races else "never")
+        # In a race the frozen model sees a small sample, and a screen more rows than that.
+        policy = replace(policy, measures_curve=is_screen == self.plan.races)
         return Run(kind, name, base, point, policy, is_screen=is_screen)
 
     def next_step(self, settled: bool) -> Run | None:

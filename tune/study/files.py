@@ -79,11 +79,14 @@ class RunFiles:
     def has_predictions(self, run: Run, rows: str = "held") -> bool:
         return self._predictions_path(run, rows).exists()
 
-    def predictions(self, run: Run, rows: str = "held") -> ScoredRows | None:
+    def predictions(self, run: Run, rows: str = "held", is_whole: bool = False) -> ScoredRows | None:
+        """Unless they are to be whole, without the shortfalls, which every resample would copy."""
         if not self.has_predictions(run, rows):
             return None
         with np.load(self._predictions_path(run, rows)) as stored:
-            return ScoredRows(**upgrade_predictions(dict(stored)))
+            return ScoredRows(
+                **upgrade_predictions({key: stored[key] for key in stored if is_whole or key != "shortfalls"})
+            )
 
     def clear(self, run: Run) -> None:
         """Remove what an earlier run of this name has left, apart from its state."""

@@ -39,7 +39,7 @@ def on_all_rows(candidate: Run, study: Study, dataset: Dataset, with_dev: bool, 
     """
     config, is_sample = candidate.config, candidate.config.data.sample_rows is not None
     point = {**candidate.settings, **(ALL_ROWS if is_sample else {})}
-    if not config.takes_steps and config.has_kernel_head and not is_sample:
+    if not config.takes_steps and config.has_kernel_head and not is_sample and not config.pool_rows:
         # It calibrates itself, by leave-one-out.
         return {**point, "data.fold_dev": with_dev}
     growth = len(Partition.of(dataset, with_dev and not is_sample).trained) / (candidate.rows or len(dataset.train))

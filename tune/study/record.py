@@ -31,6 +31,8 @@ REPORT = "report.html"
 # The same without the sections that quote the data.
 SHARED_REPORT = "report_without_examples.html"
 _RUN = "run:"
+# Whoever only asks whether a study is running holds its lock for far less than this.
+_SECONDS_FOR_A_LOOK = 0.2
 
 
 @dataclass(frozen=True)
@@ -73,13 +75,24 @@ def study_lock(name: str) -> Iterator[None]:
     """One driver per study. The system frees the lock when its process dies."""
     STUDIES.mkdir(parents=True, exist_ok=True)
     try:
-        held = FileLock(STUDIES / f".{name}.lock").acquire(timeout=0)
+        held = FileLock(STUDIES / f".{name}.lock").acquire(timeout=_SECONDS_FOR_A_LOOK)
     except Timeout:
         raise InputError(
             f"Another search is running the study {name}. Wait for it, or choose another --name."
         ) from None
     with held:
         yield
+
+
+def is_running(name: str) -> bool:
+    """Whether a command holds the study's lock."""
+    if not (path := STUDIES / f".{name}.lock").exists():
+        return False
+    try:
+        FileLock(path).acquire(timeout=0).lock.release()
+    except OSError as error:  # a folder that cannot be written has no driver either
+        return isinstance(error, Timeout)
+    return False
 
 
 class Study(Defined):

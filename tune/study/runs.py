@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 from cls_core.config.schema import Resolved, RunConfig
+from cls_core.prediction.comparing import Comparison
 from cls_core.scoring.problem import Calibration
 from cls_core.scoring.uncertainty import Gain
-from cls_core.training.record import Evaluation, Goal, Merit, Variant
+from cls_core.training.record import Evaluation, Goal, LearningCurve, Merit, Variant
 from tune.study.space import Point
 
 BASE = "trial 0"
@@ -56,6 +57,8 @@ class Policy:
     is_retried: bool = False
     # It only informs the choice, and is cut once that is made.
     ends_with_choice: bool = False
+    # Its frozen features also show how the score grows with the rows.
+    measures_curve: bool = False
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,7 @@ class Outcome:
     calibration: Calibration | None = None
     # Of a screen, best first.
     variants: list[Variant] = field(default_factory=list)
+    curve: LearningCurve | None = None
     # How many of the data's rows it was trained on.
     rows: int = 0
     reason: str = ""
@@ -244,6 +248,9 @@ class Conclusion:
     base_test: dict[str, float] | None = None
     # The metrics of always giving the commonest answer: on test or, without it, on dev.
     baseline: dict[str, float] | None = None
+    # With the delivered model of the study that this one started from, and the split that they were compared on.
+    earlier: Comparison | None = None
+    earlier_split: str = ""
     advice: list[str] = field(default_factory=list)
     # False once a run that it had to do without is to be tried again.
     is_current: bool = True

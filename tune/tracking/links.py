@@ -1,16 +1,13 @@
-"""The link that opens a study's trials in MLflow's pages as a table, best first."""
+"""The link that opens a study's trials in MLflow's pages as a table, the winner first."""
 
 import json
+import os
 from urllib.parse import urlsplit
 
-from cls_core.scoring.metrics import direction
 from tune.reporting.tables import varied_keys
 from tune.study.record import Study
 from tune.tracking.tracked_runs import PARENT
 from tune.tracking.tracker import Tracker
-
-# Where a bare `mlflow ui` listens.
-_LOCAL_PAGES = "http://127.0.0.1:5000"
 
 
 def _pages(tracking_uri: str) -> str | None:
@@ -18,7 +15,8 @@ def _pages(tracking_uri: str) -> str | None:
     store = urlsplit(tracking_uri)
     if store.scheme in ("http", "https"):
         return f"{store.scheme}://{store.netloc.rpartition('@')[2]}{store.path.rstrip('/')}"
-    return _LOCAL_PAGES if store.scheme == "sqlite" else None
+    # Where `mlflow ui` listens, which reads the same variable.
+    return f"http://127.0.0.1:{os.environ.get('MLFLOW_PORT', 5000)}" if store.scheme == "sqlite" else None
 
 
 def share_table(study: Study, tracker: Tracker) -> str | None:
@@ -32,9 +30,9 @@ def share_table(study: Study, tracker: Tracker) -> str | None:
     params = (f"params.`{'encoder' if key == 'model.name' else key}`" for key in varied_keys(study))
     view = {
         "searchFilter": f"tags.mlflow.parentRunId = '{parent}' AND tags.kind != 'screen'",
-        "orderByKey": "metrics.`score`",
-        "orderByAsc": direction(study.metric) < 0,
-        "selectedColumns": ["metrics.`score`", "tags.`state`", "tags.`winner`", *params],
+        "orderByKey": "metrics.`rank`",
+        "orderByAsc": True,
+        "selectedColumns": ["metrics.`rank`", "metrics.`score`", "tags.`state`", "tags.`winner`", *params],
     }
     tracker.client.set_experiment_tag(tracker.experiment_id, f"mlflow.sharedViewState.{parent}", json.dumps(view))
     return (

@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from cls_core.tasks.saved_model import WEIGHTS
 from tune import delivery
 from tune.study.migrations import upgrade_model_tags
 from tune.study.record import Study
-from tune.tracking.local_store import local_folder
+from tune.tracking.local_store import local_folder, registry_uri
 from tune.tracking.tracked_runs import PARENT
 from tune.tracking.tracker import Tracker
 
@@ -48,6 +49,17 @@ def _registered(tracker: Tracker, model: Any, name: str) -> str:
     return f"models:/{name}/{found.version}"
 
 
+def registered_models(client: Any, logged: Sequence[Any], run_id: str) -> list[Any]:
+    """Unity Catalog lists versions by name only, so there any of these models of the run may be."""
+    if not logged or registry_uri().startswith(("databricks-uc", "uc:")):
+        return list(logged)
+    pages = [client.search_model_versions()]
+    while pages[-1].token:
+        pages.append(client.search_model_versions(page_token=pages[-1].token))
+    sources = [f"{version.source} {version.model_id}" for page in pages for version in page]
+    return [model for model in logged if any(model.model_id in s or f"runs:/{run_id}" in s for s in sources)]
+
+
 def log_winner(study: Study, tracker: Tracker) -> str | None:
     """The model's URI. Safe to repeat."""
     winner, delivered, client = delivery.winner(study), delivery.delivered(study), tracker.client
@@ -67,17 +79,10 @@ def log_winner(study: Study, tracker: Tracker) -> str | None:
 
     name = study.settings.register_as
     superseded = [model for model in logged if model.model_id != current.model_id]
-    if tracker.has_unity_catalog:
-        # It lists versions by name only, so it cannot tell whether a superseded model is in use.
-        return _registered(tracker, current, name) if name else current.model_uri
-    versions = client.search_model_versions() if superseded else []
-
-    def versions_of(model: Any) -> list[Any]:
-        return [v for v in versions if model.model_id in str(v.source) or f"runs:/{run_id}" in str(v.source)]
-
+    # A registered model may be in use, so it stays.
+    registered = registered_models(client, superseded, run_id)
     for model in superseded:
-        # A registered model may be in use, so it stays.
-        if not versions_of(model):
+        if model not in registered:
             client.delete_logged_model(model.model_id)
             if (local := local_folder(model.artifact_location)) and local.is_relative_to(Path.cwd()):
                 shutil.rmtree(local, ignore_errors=True)

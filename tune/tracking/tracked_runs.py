@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from cls_core.config.fields import Role
+from cls_core.config.fields import Role, as_list
 from cls_core.runtime.files import digest
 from cls_core.runtime.terminal import show
 from cls_core.training.record import Evaluation
@@ -81,7 +81,7 @@ def _datasets(study: Study) -> list[dict[str, Any]]:
     definition, found = study.definition, []
     for split, rows in definition.rows.items():
         path = next(filter(None, (definition.base.get(f"data.{key}") for key in (split, "path", "train"))), "")
-        name = f"{Path(path).name} ({split})"
+        name = f"{' + '.join(Path(one).name for one in as_list(path))} ({split})"
         found.append({"split": split, "name": name, "digest": definition.data[split][:16], "rows": rows})
     return found
 
@@ -150,17 +150,20 @@ def _variant_runs(screen: Run, own: TrackedRun) -> list[TrackedRun]:
 
 
 def runs_of(
-    study: Study, run: Run, is_winner: bool = False, unfinished: str = "running", history: Sequence[Evaluation] = ()
+    study: Study, run: Run, rank: int | None = None, unfinished: str = "running", history: Sequence[Evaluation] = ()
 ) -> list[TrackedRun]:
-    """A run that repeats a candidate goes under that candidate, and a screen's variants go under it."""
-    candidate, outcome = study.runs[run.repeats or run.name], run.outcome
+    """A run that repeats a candidate goes under that candidate, and a screen's variants go under it.
+
+    The candidates of a finished study have a `rank`, which is 1 for the winner.
+    """
+    candidate, outcome, is_winner = study.runs[run.repeats or run.name], run.outcome, rank == 1
     tags = {**_shared_tags(study), "kind": run.kind}
     if run.repeats:
         tags["confirms_trial" if run.kind == "confirm" else "repeats"] = candidate.label
     else:
         tags.update({"winner": show(is_winner), **({} if run.number is None else {"trial": run.label})})
     data = [entry for entry in _datasets(study) if entry["split"] != "test"]
-    place = run.name, run.repeats or PARENT, _title(study, run)
+    place = run.name, run.repeats or PARENT, "WINNER " * is_winner + _title(study, run)
     metrics = curves(outcome.history if outcome else history, study.metric)
     own = TrackedRun(*place, unfinished, time.time(), None, _params(run), tags, metrics, datasets=data)
     if outcome is None:
@@ -171,6 +174,8 @@ def runs_of(
     finals.update(seconds=outcome.seconds, latency_ms=run.latency_ms, examples_per_second=outcome.examples_per_second)
     finals["ms_per_text"] = 1000 * outcome.variants[0].seconds_per_text if outcome.variants else None
     metrics += [(key, value, 0) for key, value in finals.items() if value is not None]
+    # The step grows with the study, so that an extension's ranks take the place of the earlier ones.
+    metrics += [("rank", rank, len(study.runs))] if rank else []
     metrics += prefixed("leave_one_out" if outcome.variants else "dev", run.best.metrics if run.best else None)
     own = replace(own, state=str(run.state), started=outcome.recorded - outcome.seconds, ended=outcome.recorded)
     return [own, *_variant_runs(run, own)]
@@ -184,7 +189,10 @@ def all_runs(study: Study, state: str) -> list[TrackedRun]:
     """Parents before their children."""
     winner = delivery.winner(study) if study.conclusion() else None
     unfinished = "running" if state == "running" else "interrupted"
-    ours = [tracked for run in study.runs.values() for tracked in runs_of(study, run, run is winner, unfinished)]
+    by_merit = sorted(study.candidates, key=lambda run: (study.is_eligible(run), run.merit), reverse=True)
+    names = dict.fromkeys(run.name for run in (winner, *by_merit)) if winner else {}
+    ranks = {name: rank for rank, name in enumerate(names, start=1)}
+    ours = [tracked for run in study.runs.values() for tracked in runs_of(study, run, ranks.get(run.name), unfinished)]
     records = sorted(retrain_record(study, "any").parent.glob("retrain-*.json"))
     retrains = [TrackedRun(**{**json.loads(path.read_bytes()), "artifacts": {}}) for path in records]
     return [study_run(study, state), *ours, *(run for run in retrains if run.parent_key in study.runs)]

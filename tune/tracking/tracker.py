@@ -16,7 +16,8 @@ from tune.tracking.tracked_runs import TrackedRun
 
 _RETRY_SECONDS = 2
 _MAX_VALUE_CHARACTERS = 5000
-_KEY, _STUDY, _REVISION = "clstune.key", "clstune.study_id", "clstune.revision"
+_KEY, STUDY_TAG, _REVISION = "clstune.key", "clstune.study_id", "clstune.revision"
+_NAME = "mlflow.runName"
 # Without this an experiment's page opens on traces, of which a search has none.
 _EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}
 
@@ -53,7 +54,6 @@ class Tracker:
     def __init__(self, study_id: str, experiment: str) -> None:
         self.study_id, self.experiment = study_id, experiment
         self.uri, self._own_store = tracking_uri(), own_store()
-        self.has_unity_catalog = registry_uri().startswith(("databricks-uc", "uc:"))
         self.last_error = ""
         self._pending: dict[str, TrackedRun] = {}
         self._changed = threading.Condition()
@@ -134,7 +134,7 @@ class Tracker:
         self.experiment_id = self._active_experiment()
         known, token = {}, None
         while True:
-            query = f"tags.`{_STUDY}` = '{self.study_id}'"
+            query = f"tags.`{STUDY_TAG}` = '{self.study_id}'"
             page = self.client.search_runs([self.experiment_id], query, ViewType.ACTIVE_ONLY, page_token=token)
             for run in page:
                 known[run.data.tags[_KEY]] = (run.info.run_id, run.data.tags.get(_REVISION), set(run.data.params))
@@ -150,7 +150,7 @@ class Tracker:
         if run.parent_key and run.parent_key not in known:
             self._send(self._pending[run.parent_key])
         if run.key not in known:
-            tags = {_KEY: run.key, _STUDY: self.study_id}
+            tags = {_KEY: run.key, STUDY_TAG: self.study_id}
             if run.parent_key:
                 tags["mlflow.parentRunId"] = known[run.parent_key][0]
             created = client.create_run(self.experiment_id, int(run.started * 1000), tags, run.name)
@@ -168,7 +168,10 @@ class Tracker:
             run_id,
             [Metric(name, value, ended, step) for name, value, step in metrics],
             [Param(key, value[:_MAX_VALUE_CHARACTERS]) for key, value in run.params.items() if key not in logged],
-            [RunTag(key, value[:_MAX_VALUE_CHARACTERS]) for key, value in {**run.tags, "state": run.state}.items()],
+            [
+                RunTag(key, value[:_MAX_VALUE_CHARACTERS])
+                for key, value in {**run.tags, "state": run.state, _NAME: run.name}.items()
+            ],
         )
         sent.update(metrics)
         if run.datasets and sent_revision is None:

@@ -41,9 +41,16 @@ def as_shards(files: Sequence[Entry]) -> list[Entry] | None:
 
 
 def read_shards(shards: Sequence[Entry], read: Callable[[Entry], Table]) -> Table:
-    """Rows are numbered on from shard to shard, and a place names the shard."""
+    """Rows are numbered on from file to file, and a place names the file.
+
+    The columns are the first file's. Numbered shards must all have those, and other files a text and a label at least.
+    """
     tables, starts = [read(shards[0])], [0]
     keys = list(map(column_key, tables[0].names or range(tables[0].width)))
+
+    are_alike = not tables[0].names or all(
+        _ONE_OF_MANY.search(s.path.name) or _PART.search(s.path.name) for s in shards
+    )
 
     def rows() -> Iterator[Row]:
         number = 0
@@ -52,11 +59,11 @@ def read_shards(shards: Sequence[Entry], read: Callable[[Entry], Table]) -> Tabl
                 tables.append(read(shard))
                 starts.append(number)
             own = list(map(column_key, tables[-1].names or range(tables[-1].width)))
-            if sorted(own) != sorted(keys):
-                raise InputError(f"{shard.source} has other columns than {shards[0].source}. Give all shards the same.")
-            order = range(len(keys)) if own == keys else list(map(own.index, keys))
+            if sorted(own) != sorted(keys) and (are_alike or len(set(own) & set(keys)) < 2):
+                raise InputError(f"{shard.source} has other columns than {shards[0].source}. Give all files the same.")
+            order = range(len(keys)) if own == keys else [own.index(key) if key in own else None for key in keys]
             for own_number, cells in tables[-1].rows:
-                yield (number := starts[-1] + own_number), [cells[position] for position in order]
+                yield (number := starts[-1] + own_number), [None if at is None else cells[at] for at in order]
 
     def locate(number: int) -> str:
         index = bisect_right(starts, number - 1) - 1

@@ -5,6 +5,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from cls_core.data.formats.delimited import read_delimited
 from cls_core.data.formats.exports import read_rasa
 from cls_core.data.formats.file_sets import class_folders, label_file_of, read_class_folders, read_parallel, read_shards
 from cls_core.data.formats.json_files import read_json
-from cls_core.data.formats.table import ReadOptions, Table, with_nested_fields
+from cls_core.data.formats.table import ReadOptions, Table, origins, with_nested_fields
 from cls_core.data.formats.workbooks import read_workbook
 from cls_core.runtime.errors import InputError
 
@@ -74,6 +75,10 @@ def read_table(entry: Entry, options: ReadOptions, cleanup: ExitStack) -> Table:
 def read_parts(parts: Sequence[Entry], options: ReadOptions, cleanup: ExitStack) -> Table:
     """One file, or the shards of one table."""
     read = partial(read_table, options=options, cleanup=cleanup)
+    if origin := origins.get(parts[0].path.resolve().with_suffix("")):
+        name, index = origin
+        table = replace(read(replace(parts[0], source=name)), unit="row", index=index)
+        return with_nested_fields(table, options)
     return with_nested_fields(read(parts[0]) if len(parts) == 1 else read_shards(parts, read), options)
 
 

@@ -6,7 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from itertools import chain, islice
+from pathlib import Path
 from typing import Any
+
+from cachetools import LRUCache
 
 from cls_core.runtime.errors import listing
 
@@ -16,6 +19,8 @@ _MOST_NESTED = 30
 
 # A row's number in its file, from 1, and its cells.
 Row = tuple[int, Sequence[Any]]
+# For the file that holds a DataFrame or a Dataset, by its path without the suffix: what to call it, and its rows.
+origins: LRUCache[Path, tuple[str, Sequence[Any]]] = LRUCache(32)
 
 
 class Votes(tuple[Any, ...]):
@@ -62,6 +67,8 @@ class Table:
     locate: Callable[[int], str] | None = None
     # How many of the last columns are fields inside the others.
     nested: int = 0
+    # What the user calls the rows, where that is not their numbers.
+    index: Sequence[Any] | None = None
 
     def sample(self) -> list[Sequence[Any]]:
         """The cells of the first rows, which stay to be read."""
@@ -70,10 +77,12 @@ class Table:
         return [cells for _, cells in first]
 
     def place(self, number: int) -> str:
-        return self.locate(number) if self.locate else f"{self.source}, {self.unit} {number}"
+        return self.locate(number) if self.locate else f"{self.source}, {self.places([number])}"
 
     def places(self, numbers: Sequence[int]) -> str:
-        return listing([*map(self.locate, numbers)], 3) if self.locate else f"{self.unit} {listing(numbers)}"
+        if self.locate:
+            return listing([*map(self.locate, numbers)], 3)
+        return f"{self.unit} {listing(numbers if self.index is None else [self.index[n - 1] for n in numbers])}"
 
     def name_of(self, position: int) -> str | int:
         """A column without a name goes by its position."""

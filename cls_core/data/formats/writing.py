@@ -6,7 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from cls_core.runtime.outputs import output_file
+from cls_core.runtime.errors import InputError
+from cls_core.runtime.outputs import check_output_file, output_file
 from cls_core.runtime.values import is_number
 
 
@@ -18,6 +19,13 @@ def safe_cell(value: Any) -> Any:
         return value
     is_formula = value.lstrip().startswith(("=", "+", "-", "@")) or value.startswith(("\t", "\r"))
     return f"'{value}" if is_formula else value
+
+
+def check_csv_file(path: Path, option: str, source: str | Path | None = None) -> None:
+    """As `check_output_file`, and that its name says what it will hold."""
+    check_output_file(path, option, source)
+    if path.suffix.lower() != ".csv":
+        raise InputError(f"{option} {path}: it is written as CSV. Give a name that ends in .csv.")
 
 
 def write_csv(path: Path, option: str, columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> None:

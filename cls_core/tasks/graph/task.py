@@ -83,7 +83,7 @@ class GraphTask(Task[GraphConfig, NodeNetwork]):
         wants_probe = config.model.head_init == "probe"
         return Setup(network, dataset.known, examples, wants_probe=wants_probe, unlabelled=unlabelled)
 
-    def restore(self, config: GraphConfig, problem: Problem, folder: Path) -> NodeNetwork:
+    def restore(self, config: GraphConfig, problem: Problem, columns: Columns, folder: Path) -> NodeNetwork:
         try:
             schema = Schema(**json.loads((folder / SCHEMA_FILE).read_bytes()))
         except (OSError, ValueError, TypeError) as error:
@@ -106,7 +106,7 @@ class GraphTask(Task[GraphConfig, NodeNetwork]):
         test = files.labelled(files.splits["test"]) if files.splits else np.empty(0)
         nodes = test if len(test) else files.labelled()
         if not len(nodes):
-            raise InputError(f"{files.nodes.source} has no labels to score against. Use cls_core.predict.")
+            raise InputError(f"{files.nodes.source} has no labels to score against. Use clstune predict.")
         note = "Scoring the test nodes." if len(test) else "There are no test nodes, so all labelled nodes are scored."
         problem = problem.meeting(files.cells(nodes)[0])
         require_known_label(split := files.split(nodes, problem), problem, files.nodes.source)

@@ -92,6 +92,7 @@ class TextExamples:
     pad_id: int
     packed: bool
     half_precision: bool
+    attributes: np.ndarray | None = None
 
     @cached_property
     def sizes(self) -> np.ndarray:
@@ -124,6 +125,8 @@ class TextExamples:
             "token_mask": token_mask,
         }
         arrays["vocabulary"] = np.unique(arrays["input_ids"])
+        if self.attributes is not None:
+            arrays["attributes"] = self.attributes[indices]
         if len(self.tokens) == 2:
             arrays["token_types"] = grid(np.concatenate([self.template.types(segment) for segment in segments]))
         if len(segments) > len(by_example):

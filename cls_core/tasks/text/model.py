@@ -10,13 +10,16 @@ from torch import Tensor, nn
 
 from cls_core.config.schema import TextConfig
 from cls_core.data.texts import Texts
-from cls_core.tasks.heads import Head, KernelHead
+from cls_core.tasks.heads import FeatureLayout, Head, KernelHead
 from cls_core.tasks.interface import Batch, Network
 from cls_core.tasks.text.backbone import Backbone, layer_list
 from cls_core.tasks.text.batching import TextExamples
 from cls_core.tasks.text.encoding import Cutter, Template, Tokens, tokenize
 from cls_core.tasks.text.fast_layers import UsedRowsEmbedding, run_layers, use_fast_layers
 from cls_core.tasks.text.pooling import make_pooling
+
+# An attribute then moves the features about as far as another text does.
+_ATTRIBUTE_SIZE = 3.0
 
 
 def make_template(config: TextConfig, backbone: Backbone, columns: int) -> Template:
@@ -35,7 +38,9 @@ def _gather(vectors: Tensor, index: Tensor) -> Tensor:
 class TextNetwork(Network):
     """With `empty`, it is built to take a saved model's weights."""
 
-    def __init__(self, config: TextConfig, backbone: Backbone, outputs: int, *, empty: bool = False) -> None:
+    def __init__(
+        self, config: TextConfig, backbone: Backbone, outputs: int, attributes: int = 0, *, empty: bool = False
+    ) -> None:
         super().__init__()
         settings = config.model
         self.config, self.backbone = config, backbone
@@ -45,7 +50,8 @@ class TextNetwork(Network):
         if self.packed:
             use_fast_layers(self.encoder)
 
-        hidden_size, self.feature_parts = backbone.architecture.hidden_size, len(self.pooled_layers)
+        hidden_size, parts = backbone.architecture.hidden_size, len(self.pooled_layers)
+        self.layout = FeatureLayout(parts, attributes)
         self.frozen_layers = backbone.frozen_layers(config)
         # A pooled layer has to run, also where it is frozen.
         self.skippable_layers = min(self.frozen_layers, *self.pooled_layers) if self.packed else 0
@@ -57,33 +63,32 @@ class TextNetwork(Network):
         )
         self.frozen_bytes_per_token = hidden_size * (2 if is_half else 4) if self.skippable_layers else 0
 
-        self.pooling = make_pooling(backbone.pooling(settings), hidden_size, self.feature_parts)
+        self.pooling = make_pooling(backbone.pooling(settings), hidden_size, parts)
         self.projection = backbone.dense_layers(settings, empty=empty)
-        width = (
-            len(self.projection[-2].get_parameter("weight")) if self.projection else hidden_size * self.feature_parts
-        )
+        width = len(self.projection[-2].get_parameter("weight")) if self.projection else hidden_size * parts
         self.pooling_is_pretrained = settings.pooling == "pooler" and pretrained_pooler is not None
         if pretrained_pooler is not None and self.pooling_is_pretrained:
             self.pooling.dense = pretrained_pooler
         chunk_pooling = settings.chunk_pooling if config.data.truncation == "chunks" else "mean"
-        self.chunk_pooling = make_pooling(chunk_pooling, hidden_size, self.feature_parts)
+        self.chunk_pooling = make_pooling(chunk_pooling, hidden_size, parts)
         if empty and config.has_kernel_head:
             self.head = KernelHead()
         else:
-            self.head = Head(width, outputs, settings.dropout)
+            self.head = Head(width + attributes, outputs, settings.dropout)
 
     @property
     def _layers(self) -> list[nn.Module]:
         return list(layer_list(self.encoder) or [])
 
-    def examples(self, tokens: tuple[Tokens, ...]) -> TextExamples:
+    def examples(self, tokens: tuple[Tokens, ...], attributes: np.ndarray | None = None) -> TextExamples:
         template = make_template(self.config, self.backbone, len(tokens))
         cutter = make_cutter(self.config, self.backbone, template)
         half_precision = self.config.train.precision in ("bf16", "fp16")
-        return TextExamples(tokens, template, cutter, self.backbone.tokenizer.pad_token_id, self.packed, half_precision)
+        pad_id = self.backbone.tokenizer.pad_token_id
+        return TextExamples(tokens, template, cutter, pad_id, self.packed, half_precision, attributes)
 
     def encode(self, inputs: Texts) -> TextExamples:
-        return self.examples(tokenize(self.backbone.tokenizer, inputs))
+        return self.examples(tokenize(self.backbone.tokenizer, inputs), inputs.attributes)
 
     def _segments(self, token_types: Tensor | None) -> dict[str, Tensor]:
         return {"token_type_ids": token_types} if token_types is not None and self.backbone.has_segments else {}
@@ -139,7 +144,10 @@ class TextNetwork(Network):
     def features(self, batch: Batch) -> Tensor:
         vectors = self.pooled(self.token_states(batch), batch, self.pooling)
         with torch.autocast(vectors.device.type, enabled=False):
-            return self.projection(vectors)
+            return self.with_attributes(self.projection(vectors), batch.get("attributes"))
+
+    def with_attributes(self, vectors: Tensor, attributes: Tensor | None) -> Tensor:
+        return vectors if attributes is None else torch.cat([vectors, _ATTRIBUTE_SIZE * attributes], dim=1)
 
     def frozen_states(self, batch: Batch) -> list[Tensor]:
         states = self._packed_outputs(batch, self.skippable_layers)[self.skippable_layers - 1]

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ from cls_core.runtime.errors import InputError, Problems
 from cls_core.runtime.files import digest
 from cls_core.scoring.problem import Problem
 from cls_core.scoring.spelling import label_key
-from cls_core.tasks.interface import Cost, Setup, Task
+from cls_core.tasks.interface import Cost, Setup, Task, Unlabelled
 from cls_core.tasks.saved_model import read_description, read_weights, weights_under
 from cls_core.tasks.text.backbone import ENCODER_FOLDER, Backbone, layer_list, load_backbone, read_backbone
 from cls_core.tasks.text.encoding import Tokens, tokenize
@@ -53,6 +53,15 @@ def _tokenized(backbone: Backbone, dataset: Dataset) -> tuple[Split, tuple[Token
     return rows, tokenize(backbone.tokenizer, rows.inputs)
 
 
+def _unlabelled(config: TextConfig, dataset: Dataset, trained: np.ndarray) -> Unlabelled | None:
+    """The same inputs for every fold, so that a frozen encoder reads them once."""
+    if not config.pool_rows or not (pool := dataset.pool) or not dataset.problem.names:
+        return None
+    count, rows = min(config.pool_rows, len(pool)), pool.open_to(dataset.known.groups[trained])
+    inputs = pool.inputs.take(np.arange(count))
+    return Unlabelled(inputs, config.train.self_training, True, rows) if len(rows := rows[rows < count]) else None
+
+
 def _lengths(tokens: Sequence[Tokens]) -> np.ndarray:
     return np.sum([column.lengths for column in tokens], axis=0)
 
@@ -71,13 +80,14 @@ def _cut_share(config: TextConfig, backbone: Backbone, dataset: Dataset) -> tupl
     return setting, float(np.mean((cutter.kept(tokens) < _lengths(tokens))[: len(dataset.train)]))
 
 
-def _take_over_head(network: TextNetwork, folder: Path, problem: Problem) -> bool:
+def _take_over_head(network: TextNetwork, folder: Path, dataset: Dataset) -> bool:
     """Copy a saved model's pooling and its head's rows for the classes that it knew. False where they do not fit."""
-    saved, weights = read_description(folder), read_weights(folder)
+    saved, weights, problem = read_description(folder), read_weights(folder), dataset.problem
     assert isinstance(saved.config, TextConfig)
     old = weights_under("head.", weights)
     same_features = network.backbone.pooling(saved.config.model) == network.backbone.pooling(network.config.model)
     same_features &= old["centre"].shape == network.head.centre.shape
+    same_features &= saved.columns.attributes == dataset.columns.attributes
     if saved.config.has_kernel_head or saved.problem.kind != problem.kind or not same_features:
         return False
     network.pooling.load_state_dict(weights_under("pooling.", weights))
@@ -129,6 +139,8 @@ class TextTask(Task[TextConfig, TextNetwork]):
         }
         notes = [f"{cause}, {loss}." for cause, loss in losses.items()]
         notes += [f"{setting} cuts {share:.1%} of the training texts." for setting, share in shares.items()]
+        if configs[0].pool_rows and not (dataset.pool and dataset.problem.names):
+            notes.append("train.self_training needs classes and a pool (see data.unlabelled), so it is not used.")
         return dataset.with_notes(notes)
 
     def simplify(self, config: TextConfig, dataset: Dataset) -> TextConfig:
@@ -184,15 +196,17 @@ class TextTask(Task[TextConfig, TextNetwork]):
         rows, tokens = _tokenized(backbone, dataset)
         if problem.reads_magnitudes and config.model.encoder_dropout is None:
             config = config.replace({"model.encoder_dropout": 0.0})
-        network = TextNetwork(config, backbone, problem.outputs)
-        examples = network.examples(tokens)
+        network = TextNetwork(config, backbone, problem.outputs, dataset.columns.attribute_width)
+        assert isinstance(rows.inputs, Texts)
+        examples, unlabelled = network.examples(tokens, rows.inputs.attributes), _unlabelled(config, dataset, trained)
         # Coupled L2 moves unused rows through Adam's normalisation, which has no closed form.
         only_decay = config.train.optimizer == "adamw" or config.train.weight_decay == 0
         if network.packed and only_decay and not network.frozen_layers:
-            used = [np.flatnonzero(np.bincount(column.ids)) for column in tokens]
+            pooled = tokenize(backbone.tokenizer, cast(Texts, unlabelled.inputs)) if unlabelled else ()
+            used = [np.flatnonzero(np.bincount(column.ids)) for column in (*tokens, *pooled)]
             network.train_only_rows(np.unique(np.concatenate([*used, *examples.template.specials, [examples.pad_id]])))
         pretrained = config.model.pretrained
-        took_head = pretrained and backbone.trained is not None and _take_over_head(network, backbone.trained, problem)
+        took_head = pretrained and backbone.trained is not None and _take_over_head(network, backbone.trained, dataset)
         fresh_pooling = config.model.pooling == "pooler" and not network.pooling_is_pretrained
         states_key = self.features_key(config, dataset, "model.pooling", "model.pool_layers", "model.chunk_pooling")
         return Setup(
@@ -203,12 +217,14 @@ class TextTask(Task[TextConfig, TextNetwork]):
             self.features_key(config, dataset) if pretrained and not fresh_pooling else None,
             digest([states_key, network.skippable_layers]) if pretrained else None,
             wants_probe=config.effective().get("model.head_init") == "probe" and not took_head,
+            unlabelled=unlabelled,
         )
 
-    def restore(self, config: TextConfig, problem: Problem, folder: Path) -> TextNetwork:
+    def restore(self, config: TextConfig, problem: Problem, columns: Columns, folder: Path) -> TextNetwork:
         if not (folder / ENCODER_FOLDER).is_dir():
             raise InputError(f"{folder / ENCODER_FOLDER} is missing. Copy the whole model folder.")
-        return TextNetwork(config, read_backbone(str(folder / ENCODER_FOLDER)), problem.outputs, empty=True)
+        backbone = read_backbone(str(folder / ENCODER_FOLDER))
+        return TextNetwork(config, backbone, problem.outputs, columns.attribute_width, empty=True)
 
     def read_inputs(self, network: TextNetwork, source: Source, block_rows: int) -> Iterator[Inputs]:
         return read_texts(source, block_rows)

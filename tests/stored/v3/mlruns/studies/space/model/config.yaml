@@ -13,8 +13,10 @@ data:
   train: null
   dev: null
   test: null
+  unlabelled: null
   test_fraction: null
   text: null
+  attributes: null
   label: null
   group: null
   time: null
@@ -84,6 +86,8 @@ train:
   device: auto
   fast: true
   freeze: 0
+  self_training: 0.0
+  pool_rows: 5000
 adversarial:
   method: none
   epsilon: 1.0
