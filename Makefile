@@ -11,7 +11,7 @@ install: .venv/.installed
 	touch $@
 
 search: install
-	$(BIN)/python -m tune.search --space bert_cls.yaml $(if $(DATA),--data "$(DATA)") $(ARGS)
+	$(BIN)/clstune search --space bert_cls.yaml $(if $(DATA),--data "$(DATA)") $(ARGS)
 
 test: install
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)

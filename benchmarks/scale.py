@@ -18,7 +18,8 @@ from cls_core.config.files import load_config
 
 
 def _write_rows(path: Path, count: int) -> None:
-    words = np.array((ROOT / "search_spaces/samples/tickets/train.csv").read_text().replace('"', "").split())
+    lines = (ROOT / "search_spaces/samples/tickets/train.csv").read_text().replace('"', "").splitlines()
+    words = np.array([word for line in lines for word in line.split(",", 2)[2].split()])
     words = np.char.replace(words, ",", "")
     random = np.random.default_rng(0)
     with path.open("w") as file:

@@ -49,12 +49,13 @@ def test_the_shipping_examples_run(capsys):
     """On the shipped sample and the default encoder, which is downloaded. Those that need a search are left out."""
     Path("search_spaces").symlink_to(ROOT / "search_spaces")
     lines = [line for block in blocks("shipping.md", "sh") for line in block.splitlines()]
-    commands = [line for line in lines if line.startswith("python -m cls_core.")]
+    commands = [line for line in lines if line.startswith("clstune ") and not line.startswith("clstune search")]
     data = next(line for line in lines if line.startswith("DATA=")).removeprefix("DATA=")
     for line in commands:
-        assert command(*shlex.split(line.replace("$DATA", data))[2:]) == 0, (line, capsys.readouterr().err)
+        _, name, *arguments = shlex.split(line.replace("$DATA", data))
+        assert command(f"cls_core.{name}", *arguments) == 0, (line, capsys.readouterr().err)
     capsys.readouterr()
     for example in blocks("shipping.md", "python")[-2:]:
         exec(example, {})
     number, name = capsys.readouterr().out.split()
-    assert len(commands) == 11 and name == cls_core.load("model").problem.names[int(number)] == "delivery_delay"
+    assert len(commands) == 15 and name == cls_core.load("model").problem.names[int(number)] == "delivery_delay"

@@ -7,7 +7,7 @@ from collections import Counter
 from importlib.metadata import packages_distributions
 from pathlib import Path
 
-from cls_core.exports.mlflow_export import _REQUIREMENTS
+from cls_core.exports.mlflow_export import _REQUIREMENTS, _RUNTIMES
 from tests.tiny import ROOT
 
 
@@ -43,4 +43,6 @@ def test_an_mlflow_model_requires_every_library_that_predicting_imports():
     files = subprocess.check_output([sys.executable, "-c", script, model], text=True, cwd=ROOT).splitlines()
     source = "\n".join(Path(file).read_text() for file in files)
     imported = set(re.findall(r"^(?:from|import) (\w+)", source, re.MULTILINE)) - sys.stdlib_module_names
-    assert "torch" in imported and imported - {"cls_core"} <= {name.partition(".")[0] for name in _REQUIREMENTS}
+    assert "torch" in imported and imported - {"cls_core"} <= {
+        name.partition(".")[0] for name in (*_REQUIREMENTS, *_RUNTIMES["load"])
+    }

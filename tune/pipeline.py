@@ -28,8 +28,8 @@ STAGES = (
     Tune,  # Which values train the best model? Optuna's trials, on the screen's shortlist.
     TuneOnSample,  # The same, where all rows would take too long.
     Race,  # Where trials saw a sample: the best begin on all rows, and the leader goes on.
-    UsePool,  # Where there are unlabelled rows: do the best models gain from them?
     Choose,  # Without a race: which finalist is really best? Folds or seeds, while the answer is open.
+    UsePool,  # Where there are unlabelled rows: does the chosen model gain from them?
     Deliver,  # The winner on all rows, and base likewise.
     ScoreOnTest,  # Both models, once.
 )

@@ -57,7 +57,7 @@ def _config_2_to_3(settings: Settings) -> Settings:
     if settings.get("task") == "text":
         added.update({"data.outliers": "keep", "data.unreadable": "keep", "data.blanks": "negative"})
         added.update({"data.soft_labels": False, "data.html": False, "data.attributes": [], "data.unlabelled": None})
-        added.update({"train.self_training": 0.0, "train.pool_rows": 5000})
+        added.update({"train.self_training": 0.0, "train.pool_rows": 5000, "data.split_version": 2})
     else:
         # The first configs of format 2 lack these.
         added.update({"model.encoder": "bert", "model.reach": 64, "train.keep_class_shares": False})

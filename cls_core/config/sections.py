@@ -146,8 +146,8 @@ class TextData(Data):
     sheet: Annotated[str | int | None, Role.ROWS, _SAME_SCORE] = None
     """The name of the workbook's sheet that holds the rows. `*` reads all, with their names as a column. Left out,
     it is found."""
-    split_version: Annotated[Literal[1, 2], Role.ROWS, _SAME_SCORE] = 2
-    """The rules that choose and split the rows. Configs and studies of format 1 keep 1, and so their rows."""
+    split_version: Annotated[Literal[1, 2, 3], Role.ROWS, _SAME_SCORE] = 3
+    """The rules that choose and split the rows. Stored configs and studies keep theirs, and so their rows."""
     label_names: bool = False
     """Train on each class name as one more text of its class. Pairs, numbers and regression have none."""
     max_len: Annotated[int, Field(ge=8), Role.SHAPE] = 128

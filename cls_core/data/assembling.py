@@ -57,11 +57,11 @@ def _separated(files: dict[str, Rows], notes: list[str]) -> dict[str, Rows]:
     return {name: rows for name, rows in {"train": train, "dev": dev, "test": test}.items() if rows}
 
 
-def _known_groups(files: dict[str, Rows], data: TextData) -> np.ndarray:
+def _known_groups(files: dict[str, Rows], data: TextData, joins_replies: bool) -> np.ndarray:
     """Of train's rows and then dev's. They hold across both files, since folds and leave-one-out mix them."""
     parts = [files[name] for name in ("train", "dev") if name in files]
     values = [value for rows in parts for value in rows.group_values()] if data.group is not None else None
-    return find_groups(reduce(Texts.joined, (rows.texts for rows in parts)), values, len(parts[0]))
+    return find_groups(reduce(Texts.joined, (rows.texts for rows in parts)), values, len(parts[0]), joins_replies)
 
 
 def _known_splits(files: dict[str, Rows], groups: np.ndarray, problem: Problem, data: TextData) -> dict[str, Split]:
@@ -156,11 +156,11 @@ def assemble(read: Files, groups: np.ndarray, data: TextData, notes: list[str], 
     return dataset.with_notes([*read.notes, *shown, *notes])
 
 
-def read_text_dataset(data: TextData) -> Dataset:
+def read_text_dataset(data: TextData, joins_replies: bool = True) -> Dataset:
     read = read_files(data)
     notes: list[str] = []
     files, problem = _separated(read.rows, notes), read.problem
     folded = [files["dev"]] if data.fold_dev and "dev" in files and problem.names else []
     if folded or files["train"] is not read.rows["train"]:
         problem = read.learn(files["train"], *folded)
-    return assemble(replace(read, rows=files, problem=problem), _known_groups(files, data), data, notes)
+    return assemble(replace(read, rows=files, problem=problem), _known_groups(files, data, joins_replies), data, notes)

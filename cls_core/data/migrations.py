@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from cls_core.config.sections import TextData
 from cls_core.data.assembling import assemble, read_text_dataset
@@ -30,7 +31,11 @@ def _read_as_format_1(data: TextData) -> Dataset:
     return assemble(replace(read, rows=files, problem=read.learn(files["train"])), groups, data, [], spare_rare=False)
 
 
-_READERS: dict[int, Callable[[TextData], Dataset]] = {1: _read_as_format_1, 2: read_text_dataset}
+_READERS: dict[int, Callable[[TextData], Dataset]] = {
+    1: _read_as_format_1,
+    2: partial(read_text_dataset, joins_replies=False),
+    3: read_text_dataset,
+}
 
 
 def read_by_its_rules(data: TextData) -> Dataset:

@@ -22,6 +22,8 @@ _GREETINGS = re.compile(
 _THANKS = re.compile(
     r"(?: (?:please|many thanks|thanks|thank you|(?:kind |best )?regards|cheers|merci|danke|gracias|谢 谢))+$"
 )
+# What mail programs put before the subject of an answer or a forward.
+_REPLY = re.compile(r"(?:(?:re|fwd?|aw|wg|sv|rv|res|enc|tr|回复|答复|转发)\s?[:：]\s*)+", re.IGNORECASE)
 _MAX_ADDED_WORDS = 3
 _MIN_SHARED_WORDS = 4
 # Thanks stand at the very end, and looking for them everywhere would take longer than all the rest.
@@ -47,13 +49,32 @@ def _shortened(core: str) -> Iterator[str]:
         yield core[:end]
 
 
+def _replies(texts: Texts) -> Iterator[tuple[int, int]]:
+    """Each reply with a row of its subject whose body it repeats, but for a few words at either end.
+
+    The subject is the first of two columns, or else the first line.
+    """
+    if not any(map(_REPLY.match, (columns := texts.prose)[0])):
+        return
+    mails = zip(*columns, strict=True) if len(columns) == 2 else (text.partition("\n")[::2] for text in columns[0])
+    first: dict[tuple[str, str], int] = {}
+    for row, (subject, body) in enumerate(mails):
+        marker, words = _REPLY.match(subject), _core(body).split()
+        added = range(_MAX_ADDED_WORDS + 1 if marker else 1)
+        cuts = (words[start : len(words) - end] for start in added for end in added)
+        # An empty subject leaves no line in a joined text.
+        bare = _core(subject[marker.end() if marker else 0 :])
+        for cut in (cut for cut in cuts if len(cut) >= min(len(words), _MIN_SHARED_WORDS)):
+            yield row, first.setdefault((bare, " ".join(cut)) if bare and cut else ("", bare or " ".join(cut)), row)
+
+
 def first_equal(keys: Iterable[Hashable]) -> np.ndarray:
     """For each row, the first row with the same key. None equals nothing."""
     first: dict[Hashable, int] = {}
     return np.array([row if key is None else first.setdefault(key, row) for row, key in enumerate(keys)], dtype=int)
 
 
-def _links(texts: Texts, values: Sequence[Hashable] | None) -> sparse.csr_array:
+def _links(texts: Texts, values: Sequence[Hashable] | None, joins_replies: bool) -> sparse.csr_array:
     """Each row is linked to the first row of its kind, so the links among the first rows need no later ones."""
     cores = list(map("\0".join, zip(*(map(_core, column) for column in texts.prose), strict=True)))
     rows = list(range(len(cores)))
@@ -65,18 +86,23 @@ def _links(texts: Texts, values: Sequence[Hashable] | None) -> sparse.csr_array:
             if shorter in row_of:
                 starts.append(row)
                 ends.append(row_of[shorter])
+    for row, other in _replies(texts) if joins_replies else ():
+        starts.append(row)
+        ends.append(other)
     if values is not None:
         starts += rows
         ends += first_equal(values).tolist()
     return sparse.csr_array((np.ones(len(starts), bool), (starts, ends)), shape=(len(cores),) * 2)
 
 
-def find_groups(texts: Texts, values: Sequence[Hashable] | None = None, settled: int = 0) -> np.ndarray:
+def find_groups(
+    texts: Texts, values: Sequence[Hashable] | None = None, settled: int = 0, joins_replies: bool = True
+) -> np.ndarray:
     """A number for each row, equal where texts are near-duplicates or `values` are equal.
 
     The first `settled` rows get the numbers that they would have alone, and later rows join their groups.
     """
-    links = _links(texts, values)
+    links = _links(texts, values, joins_replies)
     groups = connected_components(links, directed=False)[1]
     if not 0 < settled < len(texts):
         return groups

@@ -48,6 +48,6 @@ def read_pool(read: Files, groups: np.ndarray, data: TextData, notes: list[str])
     kept = random.permutation(np.flatnonzero(np.array(is_new, dtype=bool) & (tied != _OF_TEST)))
     sample = f", in a random sample of {MOST_ROWS:,}" * (given > MOST_ROWS)
     notes.append(
-        f"The pool has {len(kept):,} of {given:,} unlabelled texts: those that repeat no other row, and are unlike test{sample}."
+        f"The pool has {len(kept):,} of {given:,} unlabelled texts: those that are new, and unlike test{sample}."
     )
     return Pool(texts.take(start + kept), tied[kept]) if len(kept) else None

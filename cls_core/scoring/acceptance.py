@@ -16,8 +16,8 @@ from cls_core.scoring.spelling import label_key
 # The precision's bounds hold together with this probability, so any level may be picked afterwards.
 CONFIDENCE = 0.9
 _LEVELS = 20
-# Recall only rises with the offset, so its levels need no such allowance.
-RECALL_CONFIDENCE = 0.95
+# Recall only rises with the offset, so its levels need no such allowance. This is the lower end of a 95% interval.
+RECALL_CONFIDENCE = 0.975
 _RECALL_LEVELS, MOST_CLASSES_FOR_RECALL = 100, 1000
 # Enough for a row that only just falls short to get the class, also after rounding.
 _NUDGE = 1e-4

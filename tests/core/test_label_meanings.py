@@ -299,7 +299,7 @@ def test_each_setting_that_a_refusal_offers_gets_past_it(name, text_run):
             if name in ("emoji", "cut"):
                 prepare_dataset(dataset, [config])
         except InputError as error:
-            return str(error)
+            return error.for_command()
         return ""
 
     message = refusal({})

@@ -4,6 +4,7 @@ import bz2
 import gzip
 import json
 import lzma
+import re
 import tarfile
 import zipfile
 from decimal import Decimal
@@ -236,8 +237,9 @@ QUESTIONS = [
 
 @pytest.mark.parametrize(("content", "question", "answer", "names"), QUESTIONS, ids=[entry[1] for entry in QUESTIONS])
 def test_two_plausible_readings_are_a_question_and_its_answer_works(content, question, answer, names):
-    with pytest.raises(InputError, match=question):
+    with pytest.raises(InputError) as refusal:
         read(save("a.csv", content))
+    assert re.search(question, refusal.value.for_command())
     if answer:
         assert sorted(read_dataset(load_config(None, {"data": answer}, "a.csv")).problem.names) == sorted(names)
 

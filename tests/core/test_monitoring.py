@@ -63,7 +63,7 @@ def test_a_least_recall_holds_on_new_rows_without_being_far_above(problem):
 
 def test_copies_of_a_row_do_not_vouch_for_a_recall():
     acceptance = Acceptance(5, 0, []).with_recalls(np.zeros((500, 3)), np.ones((500, 3)), np.arange(500) % 5)
-    with pytest.raises(InputError, match="cannot support a recall of 0.9, which takes 29 of them. They support 0.54"):
+    with pytest.raises(InputError, match="cannot support a recall of 0.9, which takes 36 of them. They support 0.47"):
         acceptance.rule(CLASSES, UNCALIBRATED, None, {"a": 0.9})
 
 
@@ -128,7 +128,7 @@ for params in ({"min_recall": "bird=0.9"}, {"min_precision": 0.8}):
 
 def test_a_declined_row_says_why_and_predict_sums_up(model, capsys):
     Path("rows.csv").write_text(
-        "\n".join(["id,text", "1,saw drill of the", "2,", "3,never seen before", *(f"4,{t}" for t in rows(50, 3).text)])
+        "\n".join(["id,text", "1,saw drill of the", "2,", "3,a the one", *(f"4,{t}" for t in rows(50, 3).text)])
     )
     assert command("cls_core.predict", model, "rows.csv", "--min-precision", 0.93) == 0
     printed = capsys.readouterr()
@@ -184,7 +184,7 @@ def test_monitor_flags_new_texts_and_a_new_mix_but_not_more_of_the_same(model, c
         not found.drifted
         and abs(found.accuracy["now"] - cls_core.load(model).evaluate(same).metrics["accuracy"]) < 0.04
     )
-    strange = [" ".join(chance.choices(["never", "seen", "before", *FILLER], k=9)) for _ in range(60)]
+    strange = [" ".join(chance.choices(FILLER, k=9)) for _ in range(60)]
     Path("new.txt").write_text("\n".join([*same.text, *strange, *rows(300, 0).text]))
     assert command("cls_core.monitor", model, "new.txt", "--json") == 0
     found = json.loads(capsys.readouterr().out)

@@ -146,3 +146,20 @@ def test_naming_a_dev_file_beside_the_data_works_as_advised():
     with pytest.raises(InputError, match="data.dev"):
         read_dataset(load_config(data="set"))
     assert "dev_b" in read_dataset(load_config(None, {"data.dev": "set/dev_b.csv"}, "set")).dev.inputs.describe(0)
+
+
+@pytest.mark.parametrize("joined", [False, True])
+def test_a_reply_stays_with_the_message_that_it_repeats(joined):
+    mails = [
+        ("Help", "Can I get my money back?"),
+        ("Re: Help", "Hi, Can I get my money back? Thanks"),
+        ("RE: Fwd: help", "Again: Can I get my money back? Please reply."),
+        ("Re: Help", "My card has not arrived. Any update?"),
+        ("Re: Re: Help", "Again: My card has not arrived."),
+        ("", "The app logs me out."),
+        ("Re:", "The app logs me out. Any update?"),
+        ("Help", "Where do I find my PIN?"),
+    ]
+    texts = Texts.of([*map(list, zip(*mails, strict=True)), *[[""] * 8] * joined])
+    assert np.unique(find_groups(texts), return_inverse=True)[1].tolist() == [0, 0, 0, 1, 1, 2, 2, 3]
+    assert len(set(find_groups(texts, joins_replies=False))) > 5

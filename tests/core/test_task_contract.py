@@ -128,6 +128,7 @@ SHARED_CHANGES = {
     "train.hold": (0.9, {"train.schedule": "linear"}),
     "adversarial.prob": (0.2, PGD),
 }
+POOL = {"model.head": "kernel", "data.unlabelled": "{multi_label}/train.jsonl"}
 CHANGES = {
     "text": {
         **SHARED_CHANGES,
@@ -147,6 +148,9 @@ CHANGES = {
         "model.head": "kernel",
         "train.freeze": 1,
         "data.label_names": True,
+        "data.attributes": ([], {"data.path": "weighted.csv", "data.text": ["text", "weight"]}),
+        "train.self_training": (0.5, POOL),
+        "train.pool_rows": (5, {**POOL, "train.self_training": 0.5}),
         "data.weight": ("weight", {"data.path": "weighted.csv"}),
     },
     "graph": {

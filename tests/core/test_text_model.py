@@ -155,7 +155,7 @@ def test_model_problems_are_reported_together(text_run):
 def test_chinese_under_an_english_tokenizer_is_refused(text_run, tmp_path):
     rows = "".join(f"这是第{'一二三四五六七八九十'[n]}条评论,{n % 2}\n" for n in range(10))
     (tmp_path / "zh.csv").write_text(f"text,label\n{rows}", encoding="utf-8")
-    with pytest.raises(InputError, match="model.name=.*multilingual.* or google-bert/bert-base-chinese"):
+    with pytest.raises(InputError, match="model.name.*multilingual.* or .*google-bert/bert-base-chinese"):
         make_trainer({**text_run, "data.path": "zh.csv"})
 
 

@@ -271,3 +271,8 @@ def test_a_training_goes_on_from_its_state_at_any_batch(text_run, changes):
         assert finish(resumed).history == whole.history
         torch.testing.assert_close(resumed.final_weights(), whole.final_weights(), rtol=0, atol=0)
     assert batches > 6
+
+
+def test_a_frozen_model_that_dev_joins_late_trains_from_the_command(text_run):
+    frozen = {"train.freeze": "all", "model.head": "kernel", "data.fold_dev": True, "data.fold_dev_after": 0.8}
+    assert train(overrides={**text_run, **frozen}).metrics["rows"]["train"] == 78

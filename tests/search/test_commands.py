@@ -54,8 +54,10 @@ def test_a_search_tries_the_pool_as_candidates(write_space, without_ray, races):
         all(run.best or run.trains_on_dev or run.state == "cut" for run in with_pool)
         and "Will more labels help?" in result.summary
     )
-    assert [run.kind for run in with_pool if run.kind != "confirm"][:2] == (["final"] if races else ["pool", "pool"])
-    assert races or {run.name for run in with_pool[:2]} <= study.conclusion().choice.rounds.keys()
+    assert (
+        with_pool[0].kind == ("final" if races else "pool") and len({run.repeats or run.name for run in with_pool}) == 1
+    )
+    assert races or with_pool[0].name in study.conclusion().choice.rounds
     without_ray.started.clear()
     assert (
         search(write_space(base=base, trials=3, screen=True, confirm=True)).verdict == result.verdict

@@ -169,8 +169,9 @@ def test_the_report_draws_offline_and_shows_labels_literally(study):
         page.wait_for_function("[...document.querySelectorAll('.plot')].every(p => p.querySelector('.main-svg'))")
         titles, cells = page.locator("h2").all_inner_texts(), page.locator("td").all_inner_texts()
         ticks = page.locator(".plot").last.locator(".ytick text").all_text_contents()
-        assert page.locator(".plot").count() >= 6 and not page.locator("img, td b").count()
-        assert "Test, scored once" in page.locator(".verdict").inner_text()
+        assert page.locator(".plot").count() >= 4 and not page.locator("img, td b").count()
+        assert page.locator(".tiles div").first.inner_text().endswith("accuracy on test")
     assert not errors and [request for request in requests if not request.startswith(("data:", "blob:"))] == [url]
     assert {MARKUP, SCRIPT} <= set(cells) & set(ticks)
-    assert {"Leaderboard", "Parallel coordinates", "Learning curves", "Score against latency"} <= set(titles)
+    assert {"Leaderboard", "Confusion matrix, on test", "Learning curves", "Score against latency"} <= set(titles)
+    assert ("Parallel coordinates" in titles) == (sum(trial.score is not None for trial in study.trials) >= 6)

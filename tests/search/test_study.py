@@ -99,7 +99,7 @@ def test_another_definition_is_refused_untouched(write_space, change, message):
     search(write_space(), trials=1)
     before = files.read_folder(STUDY)
     Path("other.csv").write_text("text,label\napple,fruit\n")
-    with pytest.raises(InputError, match=f"{message}.*--name"):
+    with pytest.raises(InputError, match=f"{message}.*name=NAME"):
         search(write_space(**change), trials=2)
     assert files.read_folder(STUDY) == before
 

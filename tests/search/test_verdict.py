@@ -120,7 +120,7 @@ def advice(lr=1e-4, dropout=0.1, curve=(0.9, 0.8), importance=0.5, dev_error=0.0
     trials = [winner, *[trial(3, winner.point, [0.85], State(others))] * 8, attacked, attacked]
     study = SimpleNamespace(
         space=Space(BASE, dimensions),
-        settings=SimpleNamespace(start=[]),
+        settings=SimpleNamespace(start=[], pruner="halving"),
         metric="accuracy",
         trials=trials,
         finished=lambda: trials,

@@ -195,14 +195,15 @@ class Plan(Defined):
             f"(sampler {settings.sampler}, pruner {settings.pruner}); trial 0 is base."
         )
         lines += [f"  {dimension.key}: {dimension.describe()}" for dimension in self.space.dimensions]
-        lines += ["Pool: the best models again, with heads that learn from the unlabelled rows too."] * self.uses_pool
         if self.races:
             lines.append("Race: the best trials begin on all rows, and the leader goes on. Base gets all rows too.")
         elif confirm := settings.confirm:
             rounds = f"{len(self.folds)} folds" if self.folds else f"{confirm.seed_count} fresh seeds"
             finalists = f"the best {confirm.top or 'trials'}{', the frozen model' if encoders else ''} and base"
             lines.append(f"Choose: {finalists} on up to {rounds}, while the answer is open.")
-        return lines
+        return (
+            lines + ["Pool: the chosen model again, with a head that learns from the unlabelled rows."] * self.uses_pool
+        )
 
     def describe(self) -> str:
         notes = dict.fromkeys(note for dataset in self.datasets.values() for note in dataset.notes)

@@ -98,23 +98,25 @@ def short_base_advice(study: Study, conclusion: Conclusion) -> str:
 def curve_and_score(study: Study, conclusion: Conclusion) -> tuple[LearningCurve, int, float] | None:
     """The best frozen encoder's curve, and the rows and the score of the delivered model, from which it goes on."""
     curves = (run.outcome.curve for run in study.ranked(study.runs.values()) if run.outcome)
-    delivered, scored = study.runs[conclusion.delivered], scored_on_dev(study, conclusion)[0].best
-    if not (curve := next(filter(None, curves), None)) or not (
-        scores := conclusion.test or (scored and scored.metrics)
-    ):
+    if not (curve := next(filter(None, curves), None)):
         return None
-    return curve, delivered.rows, scores[curve.metric]
+    # One small dev set says less than all the folds.
+    names = (scored_on_dev(study, conclusion)[0].name, *conclusion.choice.rounds.get(conclusion.winner, ()))
+    held = [best.metrics for name in names if name in study.runs and (best := study.runs[name].best)]
+    scores = [metrics[curve.metric] for metrics in ([conclusion.test] if conclusion.test else held)]
+    return (curve, study.runs[conclusion.delivered].rows, statistics.fmean(scores)) if scores else None
 
 
 def more_labels_advice(study: Study, conclusion: Conclusion) -> str:
     if not (found := curve_and_score(study, conclusion)):
         return ""
-    (curve, rows, score), split = found, "test" if conclusion.test else "dev"
+    (curve, rows, score), split = found, "test" if conclusion.test else "held-out rows"
     points = ", ".join(f"{value:.3f} on {count:,}" for count, value in zip(curve.rows, curve.scores, strict=True))
     likely, low, high = curve.forecast(score)
     return (
         f"Will more labels help? A frozen encoder's {curve.metric} is {points} rows. So twice the rows "
-        f"({2 * rows:,}) would likely take {split} from {score:.3f} to {likely:.3f} ({low:.3f} to {high:.3f})."
+        f"({2 * rows:,}) would likely take the score on {split} from {score:.3f} to {likely:.3f} "
+        f"({low:.3f} to {high:.3f})."
     )
 
 

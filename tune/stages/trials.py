@@ -24,7 +24,7 @@ def findings(screen: Run) -> Point:
 class Tune(Stage):
     """Starts trials until there are enough, the space is exhausted, or the time is needed for the later stages."""
 
-    kinds = ("trial", "frozen")
+    kinds = ("trial", "frozen", "pool")
     is_for_a_race = False
     policy = Policy(may_win=True, prunable=True, keeps_weights="if_best", keeps_state=True)
 

@@ -47,10 +47,10 @@ def check_readability(
         return f"{len(found) / len(parts):.1%} of the rows become {fate}, such as {example!r}"
 
     def refusal(loss: str, names: list[str], remedy: str = "") -> InputError:
-        others = [name for name in dict.fromkeys(names) if name != backbone.name]
+        others = [f"--set model.name={name}" for name in dict.fromkeys(names) if name != backbone.name]
         return InputError(
             f"model.name: the tokenizer of {backbone.name} knows too little of this data: {loss}. "
-            f"Use a model that can read it, such as --set model.name={' or '.join(others[:2])}{remedy}"
+            f"Use a model that can read it, such as {' or '.join(others[:2])}{remedy}"
         )
 
     equal = "equal to a row with another label"
