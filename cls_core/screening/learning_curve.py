@@ -6,11 +6,10 @@ import numpy as np
 
 from cls_core.config.own_metric import is_own
 from cls_core.data.splitting import sample_rows
-from cls_core.scoring.metrics import direction
 from cls_core.scoring.problem import ScoredRows
 from cls_core.training.kernel_ridge import LEAVE_OUT_ROWS, leave_out
 from cls_core.training.loop import Trainer
-from cls_core.training.record import LearningCurve
+from cls_core.training.record import LearningCurve, error_of
 
 # The rows are dealt into so many parts, each so many times over.
 _DEALS = ((4, 2), (2, 2), (1, 1))
@@ -51,10 +50,7 @@ def measure_curve(trainer: Trainer) -> LearningCurve | None:
         ]
 
     def exponent(found: list[float]) -> float:
-        errors = np.subtract(1, found) if direction(metric) > 0 else np.array(found)
-        return -float(
-            np.polyfit(np.log(sizes), np.log(errors.clip(1 / len(sample) if direction(metric) > 0 else 1e-12)), 1)[0]
-        )
+        return -float(np.polyfit(np.log(sizes), np.log([error_of(metric, score) for score in found]), 1)[0])
 
     indices, found = np.arange(len(sample)), scores(np.arange(len(sample)))
     draws = (np.bincount(random.integers(groups, size=groups), minlength=groups)[group_of] for _ in range(_RESAMPLES))

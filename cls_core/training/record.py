@@ -9,7 +9,9 @@ from cls_core.config.schema import RunConfig
 from cls_core.scoring.metrics import direction
 
 # As a share of its exponent, how far a power law is off one doubling later, or for a tuned model.
-_DOUBT_IN_THE_LAW = 0.25
+_DOUBT_IN_THE_LAW = 0.3
+# Curves flatten, so the next doubling gets this share of the exponent so far.
+_KEPT_PACE = 0.85
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,12 @@ class Variant:
     seconds_per_text: float
 
 
+def error_of(metric: str, score: float) -> float:
+    """A loss as it is, and a score of at most 1 as its odds against, which also suit a score near 0."""
+    bounded = min(max(score, 0.001), 0.999)
+    return (1 - bounded) / bounded if direction(metric) > 0 else max(score, 1e-12)
+
+
 @dataclass(frozen=True)
 class LearningCurve:
     """Scores by the number of training rows. The error falls as the rows to the power of minus `exponent`."""
@@ -56,8 +64,11 @@ class LearningCurve:
     def forecast(self, score: float) -> tuple[float, float, float]:
         """What twice the rows would likely make of a model's score, and the two ends of a range for that."""
         margin = 1.96 * math.hypot(self.exponent_error, _DOUBT_IN_THE_LAW * self.exponent)
-        best = 1.0 if direction(self.metric) > 0 else 0.0
-        likely, *ends = (best + (score - best) * 2 ** -max(self.exponent + shift, 0) for shift in (0, -margin, margin))
+        errors = (
+            error_of(self.metric, score) * 2 ** -max(_KEPT_PACE * self.exponent + shift, 0)
+            for shift in (0, -margin, margin)
+        )
+        likely, *ends = (1 / (1 + error) if direction(self.metric) > 0 else error for error in errors)
         return likely, min(ends), max(ends)
 
 

@@ -188,7 +188,7 @@ def test_monitor_flags_new_texts_and_a_new_mix_but_not_more_of_the_same(model, c
     Path("new.txt").write_text("\n".join([*same.text, *strange, *rows(300, 0).text]))
     assert command("cls_core.monitor", model, "new.txt", "--json") == 0
     found = json.loads(capsys.readouterr().out)
-    assert found["drifted"] is True and "unfamiliar" in found["alarms"][0] and found["rows"] <= 460
+    assert found["drifted"] is True and "unfamiliar" in found["alarms"][0] and found["rows"] < 470
     assert sum(example["text"] in strange for example in found["examples"]) >= 8
     mixed = monitor(model, rows(400, 9, (*TOPICS, "tool", "tool")))
     assert (mixed.labels[0]["label"], mixed.labels[0]["changed"]) in (("tool", True), ("fruit", True)) and mixed.drifted

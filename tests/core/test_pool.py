@@ -81,8 +81,8 @@ def test_the_curve_rises_and_its_forecast_follows_a_power_law(text_run):
     curve = measure_curve(finish(make_trainer({**text_run, **FROZEN, "data.path": str(data)})))
     assert curve.rows == [60, 120, 240] and curve.scores[0] < curve.scores[2] and curve.exponent > 0
     likely, low, high = LearningCurve("accuracy", [], [], 1.0, 0.1).forecast(0.8)
-    assert likely == pytest.approx(0.9) and 0.8 < low < likely < high < 1
-    assert LearningCurve("mse", [], [], 1.0, 0.1).forecast(4)[0] == pytest.approx(2)
+    assert (1 - likely) / likely == pytest.approx(0.25 * 2**-0.85) and 0.8 < low < likely < high < 1
+    assert LearningCurve("mse", [], [], 1.0, 0.1).forecast(4)[0] == pytest.approx(4 * 2**-0.85)
 
 
 @pytest.fixture(scope="module")

@@ -148,7 +148,7 @@ CHANGES = {
         "model.head": "kernel",
         "train.freeze": 1,
         "data.label_names": True,
-        "data.attributes": ([], {"data.path": "weighted.csv", "data.text": ["text", "weight"]}),
+        "data.attributes": ("text_b", {"data.path": "{pair}", "data.text": ["text_a", "text_b"]}),
         "train.self_training": (0.5, POOL),
         "train.pool_rows": (5, {**POOL, "train.self_training": 0.5}),
         "data.weight": ("weight", {"data.path": "weighted.csv"}),

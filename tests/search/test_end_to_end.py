@@ -154,9 +154,11 @@ def test_the_printed_link_opens_the_trials_best_first(searched, study):
         rows.nth(len(study.trials) - 1).wait_for(timeout=PATIENCE * 1000)
         titles = page.locator(".ag-header-cell").all_inner_texts()
         first = page.locator('.ag-row[row-index="0"] [col-id*="score"]').inner_text()
-        assert rows.count() == len(study.trials)
+        assert (
+            rows.count() == len(study.trials) and "WINNER" in page.locator('.ag-row[row-index="0"]').first.inner_text()
+        )
     assert float(first) == pytest.approx(max(trial.score for trial in study.trials), abs=1e-3)
-    assert {"score", "train.lr", "model.pooling"} <= {title.strip() for title in titles}
+    assert {"score", "train.lr", "model.pooling"} <= {title.strip().lstrip("123 ") for title in titles}
 
 
 def test_the_report_draws_offline_and_shows_labels_literally(study):
@@ -174,4 +176,4 @@ def test_the_report_draws_offline_and_shows_labels_literally(study):
     assert not errors and [request for request in requests if not request.startswith(("data:", "blob:"))] == [url]
     assert {MARKUP, SCRIPT} <= set(cells) & set(ticks)
     assert {"Leaderboard", "Confusion matrix, on test", "Learning curves", "Score against latency"} <= set(titles)
-    assert ("Parallel coordinates" in titles) == (sum(trial.score is not None for trial in study.trials) >= 6)
+    assert ("Parallel coordinates" in titles) == (sum(trial.score is not None for trial in study.trials) >= 8)

@@ -134,7 +134,7 @@ def test_each_piece_of_advice_has_its_cause():
     assert advice() == advice(dropout=0.0) == ""
     assert "train.lr (0.00095) is at the high edge" in advice(lr=9.5e-4)
     assert "model.dropout, adversarial.method did not matter" in advice(importance=0.01)
-    assert "10 fell behind early" in advice(others="pruned", fgm="pruned")
+    assert "10 trial(s) fell behind" in advice(others="pruned", fgm="pruned")
     assert "still improving" in advice(curve=(0.8, 0.9))
     assert "too small to rank" in advice(dev_error=0.1)
 

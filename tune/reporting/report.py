@@ -26,7 +26,7 @@ _MISTAKES_SHOWN = 20
 _TEXT_CHARACTERS = 400
 _LEADERBOARD_ROWS = 100
 # Of fewer, a plot shows nothing that the table does not.
-_FEWEST_TRIALS_TO_PLOT = 6
+_FEWEST_TRIALS_TO_PLOT = 8
 Scored = tuple[Split, ScoredRows]
 
 
@@ -49,6 +49,12 @@ def _mistakes(rows: Split, outcomes: ScoredRows, problem: Problem) -> tables.Gri
 def _class_table(rows: Split, outcomes: ScoredRows, problem: Problem) -> tables.Grid | None:
     found = list(map(where_defined, problem.per_class(outcomes.predicted, rows.targets)))
     return (list(found[0]), [list(row.values()) for row in found]) if found else None
+
+
+def _notes_first(grid: tables.Grid) -> tables.Grid:
+    """The last column marks the winner, and would be out of sight."""
+    titles, *rows = ([row[0], row[-1], *row[1:-1]] for row in (grid[0], *grid[1]))
+    return titles, rows
 
 
 def _embed(figure: go.Figure) -> str:
@@ -133,7 +139,7 @@ def render_reports(
         encoders=tables.encoder_table(study),
         race=tables.race_table(study),
         rounds=tables.rounds_table(study, conclusion.choice),
-        leaderboard=tables.leaderboard(study, _LEADERBOARD_ROWS, winner, is_final=True),
+        leaderboard=_notes_first(tables.leaderboard(study, _LEADERBOARD_ROWS, winner, is_final=True)),
         front=study.settings.latency and tables.front_table(study),
         figures={title: list(map(_embed, group)) for title, group in figures.items()},
         per_class={name: _class_table(*scored, problem) for name, scored in shown.items()},

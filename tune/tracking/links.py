@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from tune.reporting.tables import varied_keys
 from tune.study.record import Study
-from tune.tracking.tracked_runs import PARENT
+from tune.tracking.tracked_runs import PARENT, shown_name
 from tune.tracking.tracker import Tracker
 
 
@@ -27,7 +27,7 @@ def share_table(study: Study, tracker: Tracker) -> str | None:
     if (pages := _pages(tracker.uri)) is None:
         return None
     parent = tracker.run_id(PARENT)
-    params = (f"params.`{'encoder' if key == 'model.name' else key}`" for key in varied_keys(study))
+    params = (f"params.`{shown_name(study, key)}`" for key in varied_keys(study))
     view = {
         "searchFilter": f"tags.mlflow.parentRunId = '{parent}' AND tags.kind != 'screen'",
         "orderByKey": "metrics.`rank`",

@@ -124,14 +124,23 @@ def _title(study: Study, run: Run) -> str:
     return f"{run.name}: {'base' if run.is_base else ' '.join(values)}"[:200]
 
 
-def _params(run: Run) -> dict[str, str]:
+def shown_name(study: Study, key: str) -> str:
+    """MLflow sorts params by name, and Compare opens on the first three. So the first searched keys get a number."""
+    name, first = "encoder" if key == "model.name" else key, study.space.keys[:_VALUES_IN_NAME]
+    return f"{first.index(key) + 1} {name}" if key in first else name
+
+
+def _params(study: Study, run: Run) -> dict[str, str]:
     """A param cannot change once it is logged, so what is settled only as the run goes waits for its end."""
     if run.outcome is None and run.is_screen:
         return {}
     settings = run.exact_config.effective()
     unsettled = [] if run.outcome else run.config.keys_with(Role.RESOLVED)
     encoder = {"encoder": short_name(settings["model.name"])} if "model.name" in settings else {}
-    return as_params({**encoder, **{key: value for key, value in settings.items() if key not in unsettled}})
+    settled = {key: value for key, value in settings.items() if key not in unsettled}
+    first = {shown_name(study, key): settled[key] for key in study.space.keys[:_VALUES_IN_NAME] if key in settled}
+    first.update({name: encoder["encoder"] for name in first if name.endswith(" encoder")})
+    return as_params({**first, **encoder, **settled})
 
 
 def _variant_runs(screen: Run, own: TrackedRun) -> list[TrackedRun]:
@@ -164,13 +173,18 @@ def runs_of(
         tags.update({"winner": show(is_winner), **({} if run.number is None else {"trial": run.label})})
     data = [entry for entry in _datasets(study) if entry["split"] != "test"]
     place = run.name, run.repeats or PARENT, "WINNER " * is_winner + _title(study, run)
-    metrics = curves(outcome.history if outcome else history, study.metric)
-    own = TrackedRun(*place, unfinished, time.time(), None, _params(run), tags, metrics, datasets=data)
+    # Compare opens on the metric that was logged first, so the score so far comes before the curves.
+    score = run.score if outcome else run.goal.best(history).metrics.get(study.metric) if history else None
+    metrics = [
+        *([] if score is None else [("score", score, 0)]),
+        *curves(outcome.history if outcome else history, study.metric),
+    ]
+    own = TrackedRun(*place, unfinished, time.time(), None, _params(study, run), tags, metrics, datasets=data)
     if outcome is None:
         return [own]
     device = outcome.resolved.device if outcome.resolved else ""
     tags.update({k: v for k, v in {"reason": outcome.reason, "device": device, "worker": outcome.worker}.items() if v})
-    finals = {"score": run.score, "smooth": run.smooth, "best_step": run.best.step if run.best else None}
+    finals = {"smooth": run.smooth, "best_step": run.best.step if run.best else None}
     finals.update(seconds=outcome.seconds, latency_ms=run.latency_ms, examples_per_second=outcome.examples_per_second)
     finals["ms_per_text"] = 1000 * outcome.variants[0].seconds_per_text if outcome.variants else None
     metrics += [(key, value, 0) for key, value in finals.items() if value is not None]

@@ -32,7 +32,7 @@ data:
   outliers: refuse
   first_class: null
   sheet: null
-  split_version: 2
+  split_version: 3
   label_names: false
   max_len: 128
   truncation: head
