@@ -68,6 +68,13 @@ def _replies(texts: Texts) -> Iterator[tuple[int, int]]:
             yield row, first.setdefault((bare, " ".join(cut)) if bare and cut else ("", bare or " ".join(cut)), row)
 
 
+def bare_forms(texts: Texts, shortened: bool = False) -> Iterator[tuple[int, str]]:
+    """Each row with the form that it shares with its near-duplicates and, if asked, that without a few of its words."""
+    for row, (first, *others) in enumerate(zip(*texts.prose, strict=True)):
+        *before, last = map(_core, (first[marker.end() :] if (marker := _REPLY.match(first)) else first, *others))
+        yield from ((row, "\0".join([*before, form])) for form in (last, *(_shortened(last) if shortened else ())))
+
+
 def first_equal(keys: Iterable[Hashable]) -> np.ndarray:
     """For each row, the first row with the same key. None equals nothing."""
     first: dict[Hashable, int] = {}

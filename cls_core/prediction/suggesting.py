@@ -73,10 +73,8 @@ def _class_weights(model: Predictor) -> np.ndarray:
 
 
 def _is_new(model: Predictor, texts: Texts) -> np.ndarray:
-    """A text that went through one of our CSV files may have been trained on with an apostrophe before it."""
-    written = replace(texts, columns=tuple(list(map(safe_cell, column)) for column in texts.columns))
-    is_seen = model.was_trained_on(texts) | (written.columns != texts.columns and model.was_trained_on(written))
-    return ~is_seen & ~np.array([texts.is_blank(row) for row in range(len(texts))])
+    is_known = model.trained_rows.resembles(texts) if model.trained_rows else np.zeros(len(texts), dtype=bool)
+    return ~is_known & ~np.array([texts.is_blank(row) for row in range(len(texts))])
 
 
 def _label_positions(positions: Positions) -> list[int]:
@@ -90,11 +88,11 @@ def _as_table(
     usual = ["text_a", "text_b"] if model.columns.is_pair else ["text"] * (len(positions.text) == 1)
     trained: Sequence[Column] = model.columns.text if all(isinstance(n, str) for n in model.columns.text) else usual
     labels = [name if isinstance(name, str) else "label" for name in as_list(model.columns.label)]
-    names = dict(zip(positions.text, map(str, trained), strict=False)) | dict(
-        zip(_label_positions(positions), labels, strict=False)
-    )
-    columns: list[str] = []
-    for position in range(table.width - table.nested * all(p < table.width - table.nested for p in positions.text)):
+    names = dict(zip(positions.text, map(str, trained), strict=False))
+    names.update(zip(_label_positions(positions), labels, strict=False))
+    # The columns for nested fields only repeat parts of the others, but one of them may hold the text.
+    own, columns = table.width - table.nested, list[str]()
+    for position in range(own if max(positions.text) < own else table.width):
         name = (table.names and table.names[position]) or names.get(position, f"column_{position}")
         columns.append(f"{name}_{position}" if name in columns else name)
     labels = [columns[position] for position in _label_positions(positions) if position < len(columns)] or labels
@@ -117,10 +115,8 @@ def rank_for_labelling(model: Predictor, source: Source, count: int) -> Suggesti
     # By whether their rows have a label.
     lists = {False: _Shortlist(count), True: _Shortlist(count)}
     for table, positions, block in read_blocks(source, BLOCK_ROWS):
-        texts, has_label = (
-            gather(table, block, replace(positions, label=None, extras={})).texts,
-            _has_label(positions, block),
-        )
+        texts = gather(table, block, replace(positions, label=None, extras={})).texts
+        has_label = _has_label(positions, block)
         is_new, read, found = _is_new(model, texts), read + len(block), (table, positions)
         wants_labelled = not lists[False].cells and not (is_new & ~has_label).any()
         if len(rows := np.flatnonzero(is_new & (has_label == wants_labelled))):
@@ -128,8 +124,6 @@ def rank_for_labelling(model: Predictor, source: Source, count: int) -> Suggesti
             lists[wants_labelled].offer(new, values, [block[row][1] for row in rows])
     if not found or not (chosen := lists[False].cells or lists[True].cells):
         raise InputError(f"{source.path} has no text that is new to the model. Give rows that it was not trained on.")
-    notes = (
-        [] if lists[False].cells else ["Every new row has a label already. The labels are not read, and not copied."]
-    )
+    notes = [] if lists[False].cells else ["Every new row has a label already. Those are not read, and not copied."]
     notes += [f"Of the {read:,} rows, only {len(chosen):,} are new and unlike each other."] * (len(chosen) < count)
     return Suggestions(*_as_table(model, *found, chosen), notes)

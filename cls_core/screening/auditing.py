@@ -54,10 +54,12 @@ def _out_of_sample(trainer: Trainer, rows: Split, known: int) -> np.ndarray:
     """Logits for the first `known` rows; those after them are class names."""
     features, layout = trainer.frozen_features(), trainer.network.layout
     loss = Loss(trainer.problem, rows, trainer.settings, torch.device("cpu"))
-    if len(rows) <= 2 * LEAVE_OUT_ROWS:
+    if len(rows) <= LEAVE_OUT_ROWS:
         return leave_out(features, layout, rows, known, loss).logits
-    sample = np.arange(0, known, -(-known // LEAVE_OUT_ROWS))
+    sample = np.arange(0, known, max(2, -(-known // LEAVE_OUT_ROWS)))
     ridge = leave_out(features[sample], layout, rows.take(sample), len(sample), loss).ridge
+    if len(rows) <= 2 * LEAVE_OUT_ROWS:
+        return leave_out(features, layout, rows, known, loss, ridge).logits
     logits = np.zeros((known, trainer.problem.outputs), dtype=np.float32)
     anchors = _ANCHORS if _ANCHORS_PER_CLASS * trainer.problem.outputs <= _ANCHORS else None
     for kept, held in folds(trainer.dataset, _FOLDS):

@@ -61,31 +61,39 @@ def _aims(split: Split, rows: np.ndarray, loss: Loss) -> tuple[Tensor, Tensor]:
     return aims, weights.clamp(min=1e-6).sqrt()[:, None]
 
 
-def leave_out(features: Tensor, layout: FeatureLayout, split: Split, scored: int, loss: Loss) -> LeftOut:
+def leave_out(features: Tensor, layout: FeatureLayout, split: Split, scored: int, loss: Loss, ridge: float | None = None) -> LeftOut:
     """Only the first `scored` rows are predicted; those after them are class names.
 
     With A the inverse of the ridged kernel matrix, the residuals of a block B of rows under the fit to all other
-    rows are inv(A[B, B]) (A y)[B]. One eigendecomposition gives A for every ridge.
+    rows are inv(A[B, B]) (A y)[B]. One eigendecomposition gives A for every ridge, and a given `ridge` spares it.
     """
     features = _on_device(features, loss)
     directions = KernelHead.around(features, layout).directions(features)
     aims, roots = _aims(split, np.arange(len(split)), loss)
     mean = (aims * roots**2).sum(dim=0) / (roots**2).sum()
-    values, vectors = torch.linalg.eigh(roots * kernel(directions, directions).double() * roots.T)
-    projected = vectors.T @ (roots * (aims - mean))
+    matrix, right = roots * kernel(directions, directions).double() * roots.T, roots * (aims - mean)
     blocks = leave_out_blocks(split.take(np.arange(scored)))
     judged = np.sort(np.concatenate([rows for _, rows in blocks]))
-    larger, squares = [block for block, _ in blocks if len(block) > 1], vectors.square()
+    larger = [block for block, _ in blocks if len(block) > 1]
+    # A is `vectors` times some weights times their transpose.
+    if ridge is None:
+        values, vectors = torch.linalg.eigh(matrix)
+        weights_by_ridge = {option: 1 / (values.clamp(min=0) + option) for option in _RIDGES}
+    else:
+        identity = torch.eye(len(matrix), dtype=matrix.dtype, device=matrix.device)
+        factor = torch.linalg.cholesky(matrix.add_(identity, alpha=ridge))
+        vectors = torch.linalg.solve_triangular(factor, identity, upper=False).T
+        weights_by_ridge = {ridge: identity.diagonal()}
+    projected, squares = vectors.T @ right, vectors.square()
 
-    def residuals(ridge: float) -> Tensor:
-        inverses = 1 / (values.clamp(min=0) + ridge)
-        solved = vectors @ (inverses[:, None] * projected)
-        found = solved / (squares @ inverses)[:, None]
+    def residuals(weights: Tensor) -> Tensor:
+        solved = vectors @ (weights[:, None] * projected)
+        found = solved / (squares @ weights)[:, None]
         for block in larger:
-            found[block] = torch.linalg.solve((vectors[block] * inverses) @ vectors[block].T, solved[block])
+            found[block] = torch.linalg.solve((vectors[block] * weights) @ vectors[block].T, solved[block])
         return found[judged]
 
-    by_ridge = {ridge: residuals(ridge) for ridge in _RIDGES}
+    by_ridge = {option: residuals(weights) for option, weights in weights_by_ridge.items()}
     best = min(by_ridge, key=lambda ridge: float(by_ridge[ridge].square().sum()))
     cosines = (directions @ directions.T).fill_diagonal_(-1)
     for block in larger:

@@ -53,6 +53,8 @@ def reference_fit(features, split, ridge, seen, scored):
 def test_leaving_out_in_closed_form_equals_refitting_without_each_group(random):
     features, split, loss = random_rows(random, 8)
     found = kernel_ridge.leave_out(features, FeatureLayout(2), split, len(split), loss)
+    given = kernel_ridge.leave_out(features, FeatureLayout(2), split, len(split), loss, found.ridge)
+    assert given.logits == pytest.approx(found.logits, abs=1e-3)
     for row, group in enumerate(split.groups if len(set(split.groups)) > 1 else []):
         expected = reference_fit(features, split, found.ridge, split.groups != group, [row])
         assert found.logits[row] == pytest.approx(expected, abs=1e-3)

@@ -93,7 +93,7 @@ def taught(text_run, tmp_path_factory):
 
 def test_suggested_rows_are_doubtful_new_and_distinct_and_train_once_filled_in(taught, text_run, monkeypatch):
     mixed, old = new_texts(30, topics=2), pd.read_csv(taught.parent / "data/train.csv")
-    pool = [*new_texts(200), *mixed, *(f"Hello, {text}" for text in mixed), *old.text, ""]
+    pool = [*new_texts(200), *mixed, *(f"Hello, {text}" for text in mixed), *old.text, *(f"Hi, {text} never seen" for text in old.text if text.count(" ") > 2), ""]
     pd.DataFrame({"id": range(len(pool)), "text": pool}).to_csv("pool.csv", index=False)
     assert command("cls_core.suggest", taught, "pool.csv", "--rows", 20, "--out", "next.csv") == 0
     found = pd.read_csv("next.csv")
@@ -103,6 +103,7 @@ def test_suggested_rows_are_doubtful_new_and_distinct_and_train_once_filled_in(t
         and list(found.text) == [pool[i] for i in found.id]
     )
     bare = found.text.str.removeprefix("Hello, ")
+    assert not any("never seen" in row["text"] for row in suggest(taught, "pool.csv", rows=999).rows)
     assert bare.is_unique and bare.isin(mixed).sum() >= 10 and not bare.isin(old.text).any()
     monkeypatch.setattr(suggesting, "BLOCK_ROWS", 37)
     assert [row["id"] for row in suggest(taught, "pool.csv", rows=20).rows] == list(map(str, found.id))

@@ -114,7 +114,7 @@ def test_two_models_with_other_labels_are_compared_by_name(good, text_run, capsy
     assert against["moved"][0]["label"] == "bird" and against["moved"][0]["other_f1"] == 0
 
 
-@pytest.mark.parametrize(("most_rows", "anchors"), [(1500, 1500), (50, 1500), (50, 60)])
+@pytest.mark.parametrize(("most_rows", "anchors"), [(1500, 1500), (150, 1500), (50, 1500), (50, 60)])
 def test_an_audit_puts_flipped_labels_first(good, most_rows, anchors, monkeypatch, capsys):
     monkeypatch.setattr(auditing, "_ANCHORS", anchors)
     monkeypatch.setattr(auditing, "LEAVE_OUT_ROWS", most_rows)

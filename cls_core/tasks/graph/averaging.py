@@ -32,10 +32,9 @@ class AveragingNetwork(NodeNetwork):
     def _arrays(self, graph: Graph, targets: np.ndarray) -> dict[str, np.ndarray]:
         shares = graph.shares(self.config.model.reach)[targets]
         # Each node's features are projected once, however many averages it is in.
-        is_used = np.zeros(len(graph.ids), bool)
-        is_used[shares.indices] = True
-        shares = sparse.csr_array((shares.data, (np.cumsum(is_used) - 1)[shares.indices], shares.indptr))
-        features = graph.features[np.flatnonzero(is_used)] * (_FEATURE_LENGTH / self.schema.feature_length)
+        used, columns = np.unique(shares.indices, return_inverse=True)
+        shares = sparse.csr_array((shares.data, columns, shares.indptr))
+        features = graph.features[used] * (_FEATURE_LENGTH / self.schema.feature_length)
         return {**bags("nodes", features), **bags("shares", shares)}
 
     def encode(self, inputs: Nodes) -> NodeExamples:
