@@ -11,6 +11,7 @@ import time
 import urllib.request
 from collections.abc import Iterator
 from contextlib import chdir, suppress
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -36,34 +37,31 @@ _HELPDESK = {"data.text": ["subject", "body"], "data.label": "queue"}
 
 
 def recall(data: Path) -> Iterator[Figure]:
-    """All rows are dealt ten times into 4,000 to train on, some that set the offset, and fresh ones."""
+    """Ten models, each of 4,000 rows. The others are dealt ten times into rows that set the offset, and fresh ones."""
     rows = pd.concat(pd.read_csv(file) for file in sorted((data / "large/germeval18").glob("*.csv.gz")))
     rows.assign(label=np.where(rows["label"] == "OTHER", "other", "offensive")).to_csv("abuse.csv", index=False)
     config, dataset = prepared(load_config(None, _FROZEN, "abuse.csv"))
     problem, known, number = dataset.problem, dataset.known, dataset.problem.names.index("offensive")
-    for held_rows in (500, 1500):
-        recalls, gaps = [], []
-        for seed in range(10):
-            trained, held, fresh = np.split(
-                np.random.default_rng(seed).permutation(len(known)), [4000, 4000 + held_rows]
-            )
-            (trainer := Trainer(config, dataset, rows=Partition(trained, held), cache=Cache(Path("cache")))).advance()
-            out, true = trainer.held_out(), known.targets[fresh] == number
-            record = Acceptance(held_rows, 0, []).with_recalls(
-                out.outcomes.shortfalls, problem.dense(out.targets), out.groups
-            )
-            calibration = record.rule(problem, out.calibration, None, {"offensive": 0.9}).calibration
-            scores = problem.scores(trainer.network.head(trainer.frozen_features()[fresh]).numpy(), calibration)
-            said, hits = problem.decide(scores, calibration) == number, true[np.argsort(-scores[:, number])].cumsum()
-            recalls.append(said[true].mean())
-            gaps.append((hits / np.arange(1, len(hits) + 1))[hits >= 0.9 * true.sum()].max() - true[said].mean())
-        name, detail = (
-            f"Splits of 10 that keep a recall of 0.9, from {held_rows} rows",
-            f"{min(recalls):.3f} to {max(recalls):.3f}",
-        )
-        yield Figure(name, sum(found >= 0.9 for found in recalls), detail, at_least=9)
+    found: dict[int, list[tuple[float, float]]] = {500: [], 1500: []}
+    for random in map(np.random.default_rng, range(10)):
+        trained, others = np.split(random.permutation(len(known)), [4000])
+        (trainer := Trainer(config, dataset, rows=Partition(trained, others), cache=Cache(Path("cache")))).advance()
+        out, logits = trainer.held_out(), trainer.network.head(trainer.frozen_features()[others]).numpy()
+        scores, deals = problem.scores(logits, out.calibration), [random.permutation(len(others)) for _ in range(9)]
+        for order, count in product([np.arange(len(others)), *deals], found):
+            held, fresh = np.split(order, [count])
+            kept = out.outcomes.shortfalls[held], problem.dense(out.targets[held]), out.groups[held]
+            rule = Acceptance(count, 0, []).with_recalls(*kept).rule(problem, out.calibration, None, "offensive=0.9")
+            said, true = problem.decide(scores[fresh], rule.calibration) == number, out.targets[fresh] == number
+            hits = true[np.argsort(-scores[fresh, number])].cumsum()
+            best = (hits / np.arange(1, len(hits) + 1))[hits >= 0.9 * true.sum()].max()
+            found[count].append((said[true].mean(), best - true[said].mean()))
+    for count, pairs in found.items():
+        recalls, gaps = np.transpose(pairs)
+        name = f"Splits of 100 that keep a recall of 0.9, from {count} rows"
+        yield Figure(name, sum(recalls >= 0.9), f"{recalls.min():.3f} to {recalls.max():.3f}", at_least=90)
         yield Figure(
-            "Precision points under hindsight", 100 * np.mean(gaps), f"at most {100 * max(gaps):.1f}", at_most=5
+            "Precision points under hindsight", 100 * gaps.mean(), f"at most {100 * gaps.max():.1f}", at_most=5
         )
 
 
@@ -118,10 +116,10 @@ def attributes(data: Path) -> Iterator[Figure]:
     is_urgent = (table["tier"] == "gold") & table["subject"].str.contains("card", case=False)
     tasks = {name: (is_urgent, settings) for name, settings in _MODELS.items()}
     tasks["frozen, were it the word alone"] = table["subject"].str.contains("card", case=False), _FROZEN
-    for name, (flags, settings) in tasks.items():
+    for number, (name, (flags, settings)) in enumerate(tasks.items()):
         table["label"] = np.where(flags, "urgent", "normal")
         columns = {"data.text": ["subject", "body", "channel", "tier"], "data.label": "label"}
-        model = cls_core.load(train(data=table[:1000], out=f"tiers-{name}", overrides={**columns, **settings}).folder)
+        model = cls_core.load(train(data=table[:1000], out=f"tiers-{number}", overrides={**columns, **settings}).folder)
         found = model.evaluate(table[1000:]).per_class[model.problem.names.index("urgent")]
         yield Figure(
             f"Recall of the urgent rows, {name}", found["recall"], f"precision {found['precision']:.3f}", at_least=0.9

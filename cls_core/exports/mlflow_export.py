@@ -1,7 +1,6 @@
 """A model folder or an ONNX export as an MLflow model, with its own copy of the code that runs it."""
 
 import json
-import os
 import re
 import shutil
 import tempfile
@@ -118,7 +117,7 @@ def _readme(description: Description, notes: Sequence[str]) -> str:
 
 def make_servable(export: Path, description: Description, notes: Sequence[str]) -> None:
     """Add MLflow's files, and a README with the `notes`, to the folder of an ONNX export."""
-    quiet = {"MLFLOW_DISABLE_TELEMETRY": os.environ.get("MLFLOW_DISABLE_TELEMETRY", "true")}
+    quiet = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false"}
     with tempfile.TemporaryDirectory() as scratch, environment(quiet):
         from mlflow.models import Model
 

@@ -47,7 +47,9 @@ def model_files(trainer: Trainer, asked: RunConfig) -> dict[str, bytes]:
     }
     support, held = trainer.network.support_files(), trainer.held_out()
     inputs = trainer.dataset.known.inputs.take(trainer.partition.trained)
-    trained_rows = TrainedRows.of(inputs, list(trainer.config.local_folders().values()), trainer.dataset.known.inputs).files()
+    trained_rows = TrainedRows.of(
+        inputs, list(trainer.config.local_folders().values()), trainer.dataset.known.inputs
+    ).files()
     manifest = {
         "format_version": FORMAT_VERSION,
         "clstune_version": __version__,

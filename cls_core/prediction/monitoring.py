@@ -73,8 +73,10 @@ class _Tally:
         self.rows, self.distinct = self.rows + len(inputs), self.distinct + len(firsts)
         self.certainty += float(certainty.sum())
         self.sums["labels"] += problem.support(predicted)
-        self.sums["unfamiliar"] += (familiarity[:, None] < np.take(profile.familiarity, UNFAMILIAR_BELOW)).sum(axis=0)
-        self.sums["unsure"] += (certainty[:, None] < np.take(profile.certainty, UNSURE_BELOW)).sum(axis=0)
+        self.sums["unfamiliar"] += (familiarity[firsts, None] < np.take(profile.familiarity, UNFAMILIAR_BELOW)).sum(
+            axis=0
+        )
+        self.sums["unsure"] += (certainty[firsts, None] < np.take(profile.certainty, UNSURE_BELOW)).sum(axis=0)
         found = [
             {
                 "text": inputs.describe(row)[:_EXAMPLE_CHARACTERS],
@@ -88,10 +90,10 @@ class _Tally:
         self.examples = sorted(by_text.values(), key=lambda example: example["familiarity"])[:_EXAMPLES]
 
     def _low_rows(self, signal: str, percentiles: tuple[int, ...]) -> list[str]:
-        usual, found = np.divide(percentiles, 100), self.sums[signal] / self.rows
+        usual, found = np.divide(percentiles, 100).clip(1 / (self.profile.rows + 1)), self.sums[signal] / self.distinct
         risen = np.flatnonzero(self.profile.has_risen(usual, found, self.distinct, len(usual)))
         return [
-            f"{found[i]:.1%} of the rows are as {signal} as only {usual[i]:.0%} of the held-out ones."
+            f"{found[i]:.1%} of the texts are as {signal} as only {usual[i]:.1%} of the held-out ones."
             for i in risen[:1]
         ]
 
@@ -121,7 +123,7 @@ class _Tally:
         # Calibrated confidence moves as accuracy does, as long as the rows are of known classes.
         estimate = min(max(profile.accuracy + confidence - profile.mean_certainty, 0), 1)
         figures = [
-            (float(self.sums["unfamiliar"][0] / self.rows), UNFAMILIAR_BELOW[0] / 100),
+            (float(self.sums["unfamiliar"][0] / self.distinct), UNFAMILIAR_BELOW[0] / 100),
             (confidence, profile.mean_certainty),
             (estimate, profile.accuracy),
         ]

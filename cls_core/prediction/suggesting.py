@@ -11,7 +11,6 @@ from cls_core.config.sections import Column
 from cls_core.data.columns import Positions
 from cls_core.data.dataset import BLOCK_ROWS
 from cls_core.data.formats.table import Row, Table
-from cls_core.data.formats.writing import safe_cell
 from cls_core.data.near_duplicates import find_groups
 from cls_core.data.reading import Source, read_blocks
 from cls_core.data.rows import gather

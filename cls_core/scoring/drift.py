@@ -12,9 +12,9 @@ _PERCENTILES = np.arange(101)
 _RISK = 0.005
 # The held-out rows may be another run's, such as a fold's. So a share must also grow by this factor and this much.
 _TOLERATED_FACTOR, _TOLERATED_RISE = 1.15, 0.01
-# The percentiles of the held-out rows below which rows are counted. The first finds texts that are far off, and the
-# second a new topic close to the old ones.
-UNFAMILIAR_BELOW, UNSURE_BELOW = (3, 15), (25,)
+# The percentiles of the held-out rows below which rows are counted. The lowest finds a few texts that are far off, and
+# the highest a new topic close to the old ones.
+UNFAMILIAR_BELOW, UNSURE_BELOW = (3, 0, 15), (25,)
 
 
 @dataclass(frozen=True)

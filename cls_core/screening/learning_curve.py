@@ -18,7 +18,9 @@ _FEWEST_GROUPS, _RESAMPLES = 40, 50
 
 def measure_curve(trainer: Trainer) -> LearningCurve | None:
     """Of a finished training without steps. Each row is predicted from the others of its part."""
-    problem, known, added = trainer.problem, trainer.dataset.known, trainer.setup.added_rows[:LEAVE_OUT_ROWS]
+    # A dev file of the user's is never trained on, so it does not count among the rows.
+    known = trainer.dataset.known if trainer.dataset.dev_is_held_out else trainer.dataset.train
+    problem, added = trainer.problem, trainer.setup.added_rows[:LEAVE_OUT_ROWS]
     sample, random = sample_rows(known, problem, LEAVE_OUT_ROWS), np.random.default_rng(0)
     _, group_of = np.unique(known.groups[sample], return_inverse=True)
     if (groups := int(group_of.max()) + 1) < _FEWEST_GROUPS:

@@ -61,7 +61,9 @@ def _aims(split: Split, rows: np.ndarray, loss: Loss) -> tuple[Tensor, Tensor]:
     return aims, weights.clamp(min=1e-6).sqrt()[:, None]
 
 
-def leave_out(features: Tensor, layout: FeatureLayout, split: Split, scored: int, loss: Loss, ridge: float | None = None) -> LeftOut:
+def leave_out(
+    features: Tensor, layout: FeatureLayout, split: Split, scored: int, loss: Loss, ridge: float | None = None
+) -> LeftOut:
     """Only the first `scored` rows are predicted; those after them are class names.
 
     With A the inverse of the ridged kernel matrix, the residuals of a block B of rows under the fit to all other

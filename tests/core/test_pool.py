@@ -79,7 +79,7 @@ def test_self_training_needs_a_kernel_head(text_run):
 def test_the_curve_rises_and_its_forecast_follows_a_power_law(text_run):
     data = write_texts(Path("data"), sizes=(200, 40, 4))
     curve = measure_curve(finish(make_trainer({**text_run, **FROZEN, "data.path": str(data)})))
-    assert curve.rows == [60, 120, 240] and curve.scores[0] < curve.scores[2] and curve.exponent > 0
+    assert curve.rows == [50, 100, 200] and curve.scores[0] < curve.scores[2] and curve.exponent > 0
     likely, low, high = LearningCurve("accuracy", [], [], 1.0, 0.1).forecast(0.8)
     assert (1 - likely) / likely == pytest.approx(0.25 * 2**-0.85) and 0.8 < low < likely < high < 1
     assert LearningCurve("mse", [], [], 1.0, 0.1).forecast(4)[0] == pytest.approx(4 * 2**-0.85)
@@ -93,7 +93,14 @@ def taught(text_run, tmp_path_factory):
 
 def test_suggested_rows_are_doubtful_new_and_distinct_and_train_once_filled_in(taught, text_run, monkeypatch):
     mixed, old = new_texts(30, topics=2), pd.read_csv(taught.parent / "data/train.csv")
-    pool = [*new_texts(200), *mixed, *(f"Hello, {text}" for text in mixed), *old.text, *(f"Hi, {text} never seen" for text in old.text if text.count(" ") > 2), ""]
+    pool = [
+        *new_texts(200),
+        *mixed,
+        *(f"Hello, {text}" for text in mixed),
+        *old.text,
+        *(f"Hi, {text} never seen" for text in old.text if text.count(" ") > 2),
+        "",
+    ]
     pd.DataFrame({"id": range(len(pool)), "text": pool}).to_csv("pool.csv", index=False)
     assert command("cls_core.suggest", taught, "pool.csv", "--rows", 20, "--out", "next.csv") == 0
     found = pd.read_csv("next.csv")

@@ -3,6 +3,7 @@
 import io
 import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -15,6 +16,7 @@ from tune import cli
 from tune.retrain import retrain
 from tune.search import search
 from tune.study.record import Study, study_lock
+from tune.tracking.tracked_runs import runs_of
 
 
 def clstune(monkeypatch, *arguments):
@@ -128,3 +130,12 @@ def test_clean_removes_a_study_but_not_what_others_need(write_space, in_process,
         assert runs.sort_values("metrics.rank")["tags.mlflow.runName"].iloc[0].startswith("WINNER trial")
     finally:
         mlflow.set_tracking_uri(None)
+
+
+def test_mlflow_ends_with_the_final_score_and_not_the_best_so_far(write_space, without_ray):
+    base = (study := Study(search(write_space(trials=1)).name)).base
+    (running,), (ended,) = (
+        runs_of(study, replace(base, outcome=None), history=base.outcome.history),
+        runs_of(study, base),
+    )
+    assert running.metrics[0][0] == ended.metrics[0][0] == "score" and running.metrics[0][2] < ended.metrics[0][2]

@@ -175,8 +175,10 @@ def runs_of(
     place = run.name, run.repeats or PARENT, "WINNER " * is_winner + _title(study, run)
     # Compare opens on the metric that was logged first, so the score so far comes before the curves.
     score = run.score if outcome else run.goal.best(history).metrics.get(study.metric) if history else None
+    # MLflow shows the value of the highest step, which must be the final one.
+    step = len(outcome.history) + 1 if outcome else len(history)
     metrics = [
-        *([] if score is None else [("score", score, 0)]),
+        *([] if score is None else [("score", score, step)]),
         *curves(outcome.history if outcome else history, study.metric),
     ]
     own = TrackedRun(*place, unfinished, time.time(), None, _params(study, run), tags, metrics, datasets=data)
