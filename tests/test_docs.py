@@ -33,7 +33,7 @@ def test_links_and_keys_exist(page):
         assert (page.parent / name).exists(), name
         if anchor:
             headings = re.findall(r"^#+ (.*)", (page.parent / name).read_text("utf-8"), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
     keys = {*SEARCH_KEYS, *(key for kind in CONFIG_CLASSES.values() for key in kind().flat())}
     named = re.findall(r"(?:--set |`)((?:data|model|train|adversarial|search)\.[a-z_.]+)[`=]", text)
     assert set(named) - {"model.safetensors", "train.py", "search.py", "train.src", "train.label"} <= keys
