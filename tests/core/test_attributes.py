@@ -99,3 +99,13 @@ def test_one_body_stays_on_one_side_whatever_stands_beside_it():
     table = tickets(60, 0)
     dataset = read(pd.concat([table, table.assign(tier="free", amount=1)]))
     assert not np.isin(dataset.dev.inputs.prose[0], dataset.train.inputs.prose[0]).any()
+
+
+@pytest.mark.parametrize("cell", ["1,200", "1,200.50", "12 EUR", "about 5", "inf"])
+def test_a_misspelt_number_is_named_and_does_not_turn_its_column_into_text(cell):
+    table = tickets(60, 0).astype({"amount": object})
+    table.loc[3, "amount"] = cell
+    with pytest.raises(InputError, match=f"line 5: amount is '{cell}'"):
+        read(table)
+    table.loc[3, "amount"] = "#DIV/0!"
+    assert read(table).columns.attributes[-1].knots
