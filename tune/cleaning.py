@@ -17,7 +17,7 @@ from cls_core.tasks.saved_model import ACCEPTANCE, CONFIG, EXACT_CONFIG, MANIFES
 from tune.study.files import BEST_CONFIG
 from tune.study.record import KEPT_DATA, REPORT, SHARED_REPORT, Study, study_names
 from tune.study.store import DATABASE
-from tune.tracking.local_store import follow_folder, local_folder, own_store, registry_uri, tracking_uri
+from tune.tracking.local_store import follow_folder, own_folder, own_store, registry_uri, tracking_uri
 from tune.tracking.mlflow_model import registered_models
 from tune.tracking.tracker import STUDY_TAG, without_credentials
 
@@ -105,9 +105,9 @@ class Removal:
             ]
             for model in (model for model in logged if model not in registered and model.tags.get("study")):
                 self.model_ids.append(model.model_id)
-                folder = _own_folder(model.artifact_location)
+                folder = own_folder(model.artifact_location)
                 self._add(folder, _files_in(folder) if folder else [], f"the MLflow model {model.model_id}")
-            if not registered and (folder := _own_folder(parent.artifact_uri)):
+            if not registered and (folder := own_folder(parent.artifact_uri)):
                 self._add(folder, _files_in(folder, (REPORT, BEST_CONFIG)), "the report in MLflow")
         if runs and not is_any_registered:
             self.run_ids += [run.info.run_id for run in runs]
@@ -138,11 +138,6 @@ class Removal:
             for inner in (*sorted(folder.rglob("*"), reverse=True), folder):
                 with suppress(OSError):
                     inner.rmdir()
-
-
-def _own_folder(location: str) -> Path | None:
-    """Where an artifact location lies, if that is inside the working folder."""
-    return folder if (folder := local_folder(location)) and folder.is_relative_to(Path.cwd()) else None
 
 
 def plan_removal(studies: Sequence[Study]) -> Removal:

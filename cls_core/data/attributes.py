@@ -12,14 +12,13 @@ import numpy as np
 
 from cls_core.runtime.errors import InputError
 from cls_core.runtime.values import as_number, is_number
-from cls_core.scoring.spelling import Place, label_key
+from cls_core.scoring.spelling import THOUSANDS_OR_DECIMALS, Place, label_key
 
 _MOST_CATEGORIES, _LONGEST_CATEGORY, _ROWS_PER_CATEGORY = 200, 30, 5
 _INTERVALS = 16
 _MISSING = frozenset({"", "-", "?", "n/a", "na", "nan", "none", "null", "#n/a", "#div/0!", "#value!", "#ref!", "#num!"})
 # A number as people type it, perhaps with a currency, separators or a unit.
 _AMOUNT = re.compile(r"[^\w\s]? ?[+-]?\d[\d.,' ]*\D{0,4}")
-_THOUSANDS_OR_DECIMALS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 _MOSTLY = 0.8
 
 
@@ -28,7 +27,7 @@ def _key(cell: str) -> str:
 
 
 def _is_finite(key: str) -> bool:
-    return is_number(key) and math.isfinite(as_number(key)) and not _THOUSANDS_OR_DECIMALS.fullmatch(key)
+    return is_number(key) and math.isfinite(as_number(key)) and not THOUSANDS_OR_DECIMALS.fullmatch(key)
 
 
 def _are_few(keys: Sequence[str]) -> bool:

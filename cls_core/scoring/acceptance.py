@@ -60,12 +60,12 @@ class RecallLevel:
 def _recall_levels(shortfalls: np.ndarray, flags: np.ndarray, groups: np.ndarray) -> list[RecallLevel]:
     """The first leaves the class as it is. `flags` are 1 for its rows, and below 0 where that is unknown."""
     own, known, levels = shortfalls[flags > 0].astype(float), np.sort(shortfalls[flags >= 0]), []
-    missed = np.sort(own[own > 0])[::-1]
+    missed, own_groups = np.sort(own[own > 0])[::-1], groups[flags > 0]
     # Closest together where few are missed, since high recalls are the ones asked for.
     steps = np.geomspace(1, len(missed), _RECALL_LEVELS).round().astype(int) - 1 if len(missed) else []
     for offset in [0.0, *np.unique(missed[steps]) + _NUDGE] if len(own) else []:
         is_found, said = own <= offset, np.searchsorted(known, offset, side="right")
-        bound = _lower_bound(is_found, groups[flags > 0], 1 - RECALL_CONFIDENCE)
+        bound = _lower_bound(is_found, own_groups, 1 - RECALL_CONFIDENCE)
         figures = offset, is_found.mean(), is_found.sum() / max(said, 1), bound
         levels.append(RecallLevel(*(round(float(figure), 5) for figure in figures)))
     return levels

@@ -21,7 +21,7 @@ Label = str | int | float | bool
 Place = Callable[[int], str]
 
 _WHOLE_WITH_ZEROS = re.compile(r"([+-]?\d+)[.,]00?")
-_THOUSANDS_OR_DECIMALS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+THOUSANDS_OR_DECIMALS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 # Zero-width characters, direction marks and the soft hyphen. Joiners count only at the ends: scripts need them.
 _INVISIBLE = re.compile(
     "[\u200b\u200e\u200f\u202a-\u202e\u2060\u2066-\u2069\ufeff\xad]|^[\u200c\u200d]+|[\u200c\u200d]+$"
@@ -100,7 +100,7 @@ def numbers(cells: Sequence[Any], place: Place, what: str = "target") -> np.ndar
             raise InputError(f"{place(index)}: the {what} {cell!r} is not a plain number. Write it like 1234.5.")
         values[index] = value
     commas = [index for index, cell in enumerate(cells) if isinstance(cell, str) and "," in cell]
-    if commas and all(_THOUSANDS_OR_DECIMALS.fullmatch(cells[index].strip()) for index in commas):
+    if commas and all(THOUSANDS_OR_DECIMALS.fullmatch(cells[index].strip()) for index in commas):
         raise InputError(
             f"{place(commas[0])}: the comma in {cells[commas[0]]!r} could mark thousands or decimals. "
             f"Write each {what} with a decimal point and no thousands mark."

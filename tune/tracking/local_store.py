@@ -44,6 +44,11 @@ def local_folder(location: str) -> Path | None:
     return None if parts.scheme not in ("", "file") else Path(url2pathname(parts.path) if parts.scheme else location)
 
 
+def own_folder(location: str) -> Path | None:
+    """Where an artifact location lies, if that is inside the working folder."""
+    return folder if (folder := local_folder(location)) and folder.is_relative_to(Path.cwd()) else None
+
+
 def _follow(path: Path) -> None:
     """Point the store at this folder's artifacts. A copy would otherwise write into, and delete from, its original."""
     with closing(sqlite3.connect(path)) as database, database:

@@ -12,7 +12,7 @@ from cls_core.tasks.saved_model import WEIGHTS
 from tune import delivery
 from tune.study.migrations import upgrade_model_tags
 from tune.study.record import Study
-from tune.tracking.local_store import local_folder, registry_uri
+from tune.tracking.local_store import local_folder, own_folder, registry_uri
 from tune.tracking.tracked_runs import PARENT
 from tune.tracking.tracker import Tracker
 
@@ -84,6 +84,6 @@ def log_winner(study: Study, tracker: Tracker) -> str | None:
     for model in superseded:
         if model not in registered:
             client.delete_logged_model(model.model_id)
-            if (local := local_folder(model.artifact_location)) and local.is_relative_to(Path.cwd()):
+            if local := own_folder(model.artifact_location):
                 shutil.rmtree(local, ignore_errors=True)
     return _registered(tracker, current, name) if name else current.model_uri
