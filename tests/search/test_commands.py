@@ -48,7 +48,7 @@ def test_a_search_tries_the_pool_as_candidates(write_space, without_ray, races):
     Path("pool.txt").write_text("\n".join(new_texts(150)))
     write_texts(Path("data"), sizes=(120, 4, 30))
     base = {"data.path": None, "data.train": "data/train.csv", "data.unlabelled": "pool.txt"}
-    base.update({"data.sample_rows": 40} if races else {})
+    base.update({"train.pool_rows": 120, **({"data.sample_rows": 40} if races else {})})
     result = search(write_space(base=base, trials=3, screen=True, confirm=True))
     study = Study(result.name)
     with_pool = [run for run in study.runs.values() if run.config.pool_rows]
@@ -59,6 +59,7 @@ def test_a_search_tries_the_pool_as_candidates(write_space, without_ray, races):
     assert (
         with_pool[0].kind == ("final" if races else "pool") and len({run.repeats or run.name for run in with_pool}) == 1
     )
+    assert {run.config.pool_rows for run in with_pool} == {120}
     assert races or with_pool[0].name in study.conclusion().choice.rounds
     without_ray.started.clear()
     assert (

@@ -22,7 +22,8 @@ class UsePool(Stage):
 
     def _with_pool(self, run: Run) -> Iterator[Point]:
         """Its settings for each size of the pool, the largest first."""
-        for rows in dict.fromkeys(min(size, len(self.plan.whole_dataset().pool or ())) for size in _SIZES):
+        most = min(len(self.plan.whole_dataset().pool or ()), self.plan.space.base.flat()["train.pool_rows"])
+        for rows in dict.fromkeys(min(size, most) for size in (most, *_SIZES)):
             yield {**run.settings, "model.head": "kernel", "train.self_training": _WEIGHT, "train.pool_rows": rows}
 
     def _fits(self, run: Run, times: float) -> bool:
